@@ -1,0 +1,27 @@
+"""What memfit raises and warns."""
+
+from typing import Any
+
+
+class BudgetError(RuntimeError):
+    """The step cannot be made to fit its budget.
+
+    `min_bytes` is a budget that does work. `is_estimate` is true where part of it could not be
+    measured within the budget that was given; it then errs high.
+    """
+
+    def __init__(self, message: str, min_bytes: int, is_estimate: bool = False) -> None:
+        super().__init__(message)
+        self.min_bytes = min_bytes
+        self.is_estimate = is_estimate
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.min_bytes, self.is_estimate)
+
+
+class BudgetWarning(UserWarning):
+    """The budget leaves something out, or could not be kept."""
+
+
+class InvalidScheduleError(RuntimeError):
+    """The verifier refused a schedule, so it did not run. This is a bug in memfit."""

@@ -1,0 +1,1 @@
+"""Graph in, schedules out. Nothing here knows PyTorch."""
