@@ -1,0 +1,230 @@
+"""Dynamo and AOTAutograd, used to capture and never to run."""
+
+import contextlib
+import inspect
+import itertools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch import fx, nn
+from torch._C import DispatchKey
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch._aot_autograd import descriptors
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
+
+_ENTRY = "memfit_step"
+_entry_numbers = itertools.count()
+_DYNAMO_SETTINGS = {
+    # Sizes and numbers that depend on data end a graph, since a plan needs them beforehand.
+    "capture_scalar_outputs": False,
+    "capture_dynamic_output_shape_ops": False,
+    "specialize_float": True,
+    # Gradients leave a schedule one by one, so DDP's buckets need no cuts in the graph.
+    "optimize_ddp": False,
+    # A frame that Dynamo fails on, or gives up on, runs eagerly and gets the fallback.
+    "suppress_errors": True,
+    "fail_on_recompile_limit_hit": False,
+    "recompile_limit": 32,
+}
+
+
+class NotCapturedError(Exception):
+    """A graph that memfit cannot run itself. The message says why."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """What to do with one forward output of a joint graph."""
+
+    writes_input: int | None = None
+    """It is the new content of this input, and not returned."""
+    returned: bool = False
+    view_of_input: int | None = None
+    view_of_result: int | None = None
+    requires_grad: bool = False
+
+
+@dataclass(frozen=True)
+class Captured:
+    """A functional forward-and-backward graph with symbolic sizes."""
+
+    graph: fx.GraphModule
+    inputs: tuple[fx.Node, ...]
+    results: tuple[Result, ...]
+    result_nodes: tuple[Any, ...]
+    tangents: dict[int, fx.Node]
+    """By result."""
+    gradients: dict[int, fx.Node]
+    """By input."""
+    leaves_grad_enabled: bool | None
+    metadata: Any
+    """AOTAutograd's `ViewAndMutationMeta`."""
+
+
+def compile_with(backend: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives `run(function, args, kwargs)`, with a Dynamo cache that nobody else shares."""
+
+    def entry(function: Any, args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # Dynamo keys its cache by code object, and what it learns about shapes by code name.
+    name = f"{_ENTRY}_{next(_entry_numbers)}"
+    scope = {"__name__": __name__, "__builtins__": __builtins__}
+    own = types.FunctionType(entry.__code__.replace(co_name=name), scope, name)
+    options: dict[str, Any] = {"backend": backend}
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        options["isolate_recompiles"] = True
+    compiled = torch.compile(own, **options)
+
+    def run(function: Any, args: Any, kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
+            return compiled(function, args, kwargs)
+
+    return run
+
+
+def break_reason(graph: fx.GraphModule) -> str | None:
+    """Asked inside a backend: why the graph is not the whole call, or None if it is."""
+    ended: Any = graph.compile_subgraph_reason
+    code = InstructionTranslator.current_tx().f_code
+    if ended.graph_break:
+        where = ended.user_stack[-1] if ended.user_stack else None
+        return f"graph break at {where.filename}:{where.lineno}" if where else "graph break"
+    return None if code.co_name.startswith(_ENTRY) else ""
+
+
+def is_compiling() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def trace_joint(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Captured:
+    """Call inside a backend, so that the guards that tracing adds are installed."""
+    try:
+        # People leave autocast before they call backward().
+        settings = torch._functorch.config.patch(backward_pass_autocast="off")
+        with settings, _native_upsampling(), contextlib.ExitStack() as stack:
+            joint = aot_export_joint_with_descriptors(stack, graph, tuple(example_inputs))
+    except RestartAnalysis:
+        raise
+    except Exception as error:
+        raise NotCapturedError(f"tracing failed with {type(error).__name__}") from error
+    return _describe(joint.graph_module, joint._aot_state.fw_metadata, len(example_inputs))
+
+
+@contextlib.contextmanager
+def _native_upsampling() -> Iterator[None]:
+    """Tracing would swap these kernels for indexing, which is slower and rounds differently."""
+    removed = []
+    for kind in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d"):
+        packet = getattr(torch.ops.aten, f"upsample_{kind}")
+        for op in (packet.default, packet.vec):
+            removed.append((op, dict(op.py_kernels)))
+            for key in (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd):
+                op.py_kernels.pop(key, None)
+            op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for op, kernels in removed:
+            op.py_kernels.update(kernels)
+            op._dispatch_cache.clear()
+
+
+def _describe(graph: Any, metadata: Any, input_count: int) -> Captured:
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    roles = [node.meta.get("desc") for node in placeholders]
+    if roles[:input_count] != [descriptors.PlainAOTInput(k) for k in range(input_count)] or not all(
+        isinstance(role, descriptors.TangentAOTInput) for role in roles[input_count:]
+    ):
+        raise NotCapturedError("tensor subclasses, effects, or changed inputs that overlap")
+    for info in metadata.input_info:
+        if info.mutates_metadata or info.mutation_inductor_storage_resize:
+            raise NotCapturedError("an input's shape or storage is changed in place")
+
+    output = graph.graph.output_node()
+    forward, gradients = {}, {}
+    for role, node in zip(output.meta["desc"], output.args[0], strict=True):
+        if isinstance(role, descriptors.GradAOTOutput):
+            if node is not None:
+                gradients[role.grad_of.idx] = node  # type: ignore[attr-defined]
+        elif role is not None:
+            forward[role] = node
+    order = list(forward)
+    tangents = {
+        order.index(node.meta["desc"].output): node for node in placeholders[input_count:]
+    }
+    return Captured(
+        graph=graph,
+        inputs=tuple(placeholders[:input_count]),
+        results=tuple(_result(role, metadata) for role in order),
+        result_nodes=tuple(forward.values()),
+        tangents=tangents,
+        gradients=gradients,
+        leaves_grad_enabled=metadata.grad_enabled_mutation,
+        metadata=metadata,
+    )
+
+
+def _result(role: Any, metadata: Any) -> Result:
+    if isinstance(role, descriptors.InputMutationAOTOutput):
+        index = role.mutated_input.idx  # type: ignore[attr-defined]
+        info = metadata.input_info[index]
+        seen_by_autograd = not (
+            info.mutations_hidden_from_autograd or info.mutations_under_no_grad_or_inference_mode
+        )
+        return Result(writes_input=index, requires_grad=info.requires_grad and seen_by_autograd)
+    if isinstance(role, descriptors.IntermediateBaseAOTOutput):
+        return Result(requires_grad=True)
+    if not isinstance(role, descriptors.PlainAOTOutput):
+        raise NotCapturedError("an output is a tensor subclass or an effect")
+    info = metadata.output_info[role.idx]
+    first_returned = len(metadata.mutated_inp_runtime_indices)
+    base: dict[str, Any] = {}
+    if info.output_type in (OutputType.alias_of_input, OutputType.is_input):
+        base["view_of_input"] = info.base_idx
+    elif info.output_type is OutputType.alias_of_intermediate_base_is_user_output:
+        base["view_of_result"] = first_returned + info.base_idx
+    elif info.output_type in (
+        OutputType.alias_of_intermediate,
+        OutputType.alias_of_intermediate_save_as_output,
+    ):
+        base["view_of_result"] = first_returned + len(metadata.output_info) + info.base_idx
+    return Result(returned=True, requires_grad=info.requires_grad, **base)
+
+
+def is_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def module_of(node: fx.Node) -> tuple[int, str] | None:
+    """The `id` and class name of the innermost module that a node came from."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not stack:
+        return None
+    key, (_, kind) = next(reversed(stack.items()))
+    number = key.partition("@")[0]
+    return int(number) if number.isdigit() else 0, getattr(kind, "__name__", str(kind))
+
+
+def user_memory_ratio() -> float | None:
+    """`activation_memory_budget`, if it is not at its default."""
+    ratio = torch._functorch.config.activation_memory_budget
+    return None if ratio == 1.0 else float(ratio)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside `torch.compile` and DDP wrappers."""
+    while True:
+        if isinstance(module, torch._dynamo.OptimizedModule):
+            module = module._orig_mod
+        elif isinstance(module, nn.parallel.DistributedDataParallel):
+            module = module.module
+        else:
+            return module

@@ -1,0 +1,114 @@
+"""Storages, versions and operator schemas."""
+
+import functools
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+# These return an alias, though their schemas do not say so.
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
+# These update running statistics, though their schemas do not say so.
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a storage, a dtype, sizes and strides say all there is to say about it."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and torch._C._has_storage(tensor)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share a storage, for as long as it lives."""
+    return tensor.untyped_storage()._cdata
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def alias_of(tensor: torch.Tensor) -> torch.Tensor:
+    """`detach()` that shares the version counter, also inside a dispatch mode."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return tensor.detach()
+
+
+def host_storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """The real host memory behind a tensor. Wrappers have none: their contents are tensors too."""
+    if isinstance(tensor, FakeTensor | FunctionalTensor):
+        return []
+    with torch._C.DisableTorchFunction():
+        if not tensor.is_cpu:
+            return []
+        if tensor.layout is torch.sparse_coo:
+            return [tensor._indices().untyped_storage(), tensor._values().untyped_storage()]
+        try:
+            storage = tensor.untyped_storage()
+            return [storage] if storage.data_ptr() else []
+        except RuntimeError:
+            return []
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def name_of(target: Any) -> str:
+    """`mm` for `aten.mm.default`; other namespaces keep theirs."""
+    if not is_operator(target):
+        return str(getattr(target, "__name__", target))
+    return str(target._schema.name).removeprefix("aten::")
+
+
+def overload_of(target: Any) -> str:
+    return str(target._overloadname)
+
+
+@functools.cache
+def is_view(target: Any) -> bool:
+    return bool(target.is_view or name_of(target) in _UNDECLARED_VIEWS)
+
+
+@functools.cache
+def touches_no_data(target: Any) -> bool:
+    """Views, changes of shape in place, and questions about sizes."""
+    is_query = target.namespace in ("prim", "profiler") or name_of(target).startswith("sym_")
+    return is_query or is_view(target) or torch.Tag.inplace_view in target.tags
+
+
+def is_mutating(target: Any) -> bool:
+    return bool(target._schema.is_mutable)
+
+
+def named_arguments(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    names = (argument.name for argument in target._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def written_arguments(target: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that an operator changes in place."""
+    if name_of(target) in _BATCH_NORMS:
+        given = named_arguments(target, args, kwargs)
+        return [given["running_mean"], given["running_var"]] if given["training"] else []
+    if target.namespace == "c10d":
+        return list(args) if name_of(target).endswith("_") else []
+    if not is_mutating(target):
+        return []
+    given = named_arguments(target, args, kwargs)
+    schema = target._schema.arguments
+    return [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]

@@ -1,0 +1,150 @@
+"""What each operator costs in time and workspace: measured where the budget has room to."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from memfit._torch import meter
+from memfit._torch.modes import without_autocast, without_modes
+from memfit._torch.tensors import is_operator, name_of
+from memfit.compiler import estimates, kernels
+from memfit.compiler.execute import State, generator_state, run_of, set_generator_state
+from memfit.compiler.ir import Layout, Op, Ref, Value, allocated_bytes, mapped
+from memfit.compiler.measurements import Measurement, measurements_for
+
+COST_SOURCES = ("model", "measure")
+
+
+class Cost(NamedTuple):
+    seconds: float
+    workspace_bytes: int
+    is_measured: bool
+    """Whether the workspace is."""
+
+
+class Costs:
+    def __init__(self, device: torch.device, source: str) -> None:
+        self.device = device
+        self.revision = 0
+        """Rises whenever a cost that was given out may have changed."""
+        self._timed = source == "measure"
+        self._measurements = measurements_for(device)
+        self._unmeasurable: set[str] = set()
+
+    def size(self, value: Value) -> int:
+        """What a value takes of the budget."""
+        on_device = value.layout.device == self.device
+        return allocated_bytes(value.nbytes, self.device) if on_device else 0
+
+    def of(self, op: Op, values: Sequence[Value], room_bytes: int) -> Cost:
+        """Runs a stand-in for the operator once, if even the high estimate fits `room_bytes`."""
+        key = _signature(op, values)
+        found = self._measurements.get(key)
+        if found is None or (self._timed and found.seconds is None):
+            found = self._probe(key, op, values, room_bytes) or found
+        seconds = found.seconds if found and self._timed else None
+        if seconds is None:
+            seconds = estimates.seconds(op, values)
+        if found is None:
+            return Cost(seconds, estimates.workspace_bytes(op, values), False)
+        return Cost(seconds, found.workspace_bytes + estimates.generator_bytes(op), True)
+
+    def is_unknown(self, op: Op, values: Sequence[Value]) -> bool:
+        """A custom operator that has never been seen to run."""
+        if not kernels.is_foreign(op.target):
+            return False
+        key = _signature(op, values)
+        return self._measurements.get(key) is None and key not in self._unmeasurable
+
+    def watched(self, op: Op, values: Sequence[Value]) -> Callable[..., Any]:
+        """The operator, measured on its first real run: a probe would repeat its effects."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not self.is_unknown(op, values):
+                return op.target(*args, **kwargs)
+            result, peak_bytes = meter.metered(self.device, lambda: op.target(*args, **kwargs))
+            self._record(_signature(op, values), op, values, peak_bytes, None)
+            self.revision += 1
+            return result
+
+        return call
+
+    def _probe(
+        self, key: str, op: Op, values: Sequence[Value], room_bytes: int
+    ) -> Measurement | None:
+        if key in self._unmeasurable or kernels.is_foreign(op.target) or not op.writes:
+            return None
+        stand_in = _on_own_inputs(op, len(values))
+        layouts = [ref.layout for ref in op.refs]
+        operands = [*(Value(it, it.span_bytes) for it in set(layouts)), *(values[v] for v in op.writes)]
+        if sum(map(self.size, operands)) + estimates.workspace_bytes(op, values) > room_bytes:
+            return None
+        run = run_of(stand_in, values, op.target, op.writes)
+        draws = generator_state(op.draws_on) if op.draws_on else None
+        try:
+            with without_modes(), without_autocast(), torch.no_grad():
+                filled = {layout: _filled(layout) for layout in layouts}
+                state = State({ref.value: filled[ref.layout] for ref in stand_in.refs})
+                _, peak_bytes = meter.metered_aside(self.device, lambda: run(state))
+                seconds = self._time(lambda: run(state)) if self._timed else None
+        except Exception:  # Stand-in inputs do not suit every operator.
+            peak_bytes = seconds = None
+        finally:
+            if op.draws_on and draws is not None:
+                set_generator_state(op.draws_on, draws)
+        return self._record(key, op, values, peak_bytes, seconds)
+
+    def _record(
+        self, key: str, op: Op, values: Sequence[Value], peak_bytes: int | None, seconds: float | None
+    ) -> Measurement | None:
+        if peak_bytes is None:
+            self._unmeasurable.add(key)
+            return None
+        output_bytes = sum(values[v].nbytes for v in op.writes if self.size(values[v]))
+        found = Measurement(allocated_bytes(max(peak_bytes - output_bytes, 0), self.device), seconds)
+        self._measurements.put(key, found)
+        return found
+
+    def _time(self, call: Callable[[], None]) -> float:
+        """The best of three runs, or of one if that is long enough to trust."""
+        times: list[float] = []
+        while len(times) < 3 and sum(times) < 0.05:
+            self._synchronize()
+            start = time.perf_counter()
+            call()
+            self._synchronize()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    def _synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+
+def _signature(op: Op, values: Sequence[Value]) -> str:
+    """Equal for operators that run the same kernel on the same sizes."""
+
+    def describe(layout: Layout) -> str:
+        return f"{layout.dtype}{list(layout.shape)}{list(layout.stride)}{layout.device.type}"
+
+    arguments = mapped(Ref, lambda ref: describe(ref.layout), (op.args, dict(op.kwargs)))
+    name = str(op.target) if is_operator(op.target) else name_of(op.target)
+    outputs = [describe(values[value].layout) for value in op.writes]
+    return f"{name}{mapped(torch.Generator, type, arguments)} -> {outputs}"
+
+
+def _on_own_inputs(op: Op, first_free: int) -> Op:
+    """`op` reading a whole tensor for each of its views, and drawing from no user's generator."""
+    numbers = {ref: first_free + k for k, ref in enumerate(op.refs)}
+    args, kwargs = mapped(Ref, lambda ref: Ref(numbers[ref], ref.layout), (op.args, op.kwargs))
+    args, kwargs = mapped(torch.Generator, lambda own: own.clone_state(), (args, kwargs))
+    return Op(op.target, args, kwargs, op.outputs)
+
+
+def _filled(layout: Layout) -> torch.Tensor:
+    """Zero is a valid index, and a half a valid probability, root and divisor."""
+    filler = 0.5 if layout.dtype.is_floating_point or layout.dtype.is_complex else 0
+    flat = torch.full((layout.span,), filler, dtype=layout.dtype, device=layout.device)
+    return flat.as_strided(layout.shape, layout.stride)

@@ -1,0 +1,146 @@
+"""Runs operators on PyTorch's own kernels, and lets each value go after its last reader."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from memfit._torch.modes import without_modes
+from memfit.compiler import kernels
+from memfit.compiler.ir import Op, Ref, Value, flat_results, mapped
+
+
+@dataclass
+class State:
+    """What one call holds between its operators."""
+
+    tensors: dict[int, torch.Tensor] = field(default_factory=dict)
+    draws: dict[Op, np.ndarray] = field(default_factory=dict)
+    """The generator's state before each random operator's first run."""
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """One run of an operator."""
+
+    op: Op
+    call: Callable[..., Any]
+    outputs: tuple[tuple[int, Value] | None, ...]
+    frees: tuple[int, ...]
+
+    def __call__(self, state: State) -> None:
+        op, tensors = self.op, state.tensors
+
+        def look_up(ref: Ref) -> torch.Tensor:
+            return resolve(ref, tensors[ref.value])
+
+        args = [look_up(a) if type(a) is Ref else mapped(Ref, look_up, a) for a in op.args]
+        kwargs = mapped(Ref, look_up, op.kwargs) if op.kwargs else op.kwargs
+        if op.draws_on is None:
+            result = self.call(*args, **kwargs)
+        else:
+            with same_draws(op, state.draws):
+                result = self.call(*args, **kwargs)
+        for output, tensor in zip(self.outputs, flat_results(result), strict=False):
+            if output is not None:
+                tensors[output[0]] = _as_traced(tensor, output[1])
+        for value in self.frees:
+            del tensors[value]
+
+
+@dataclass(frozen=True, slots=True)
+class Emit:
+    """A gradient is complete."""
+
+    input: int
+    value: int
+
+
+def assemble(
+    items: Sequence[Op | Emit],
+    values: Sequence[Value],
+    keep: Collection[int],
+    shared: Collection[int],
+) -> tuple[list[Run | Emit], set[int]]:
+    """The program for `items`, and the values that it needs to start with.
+
+    `keep` stays alive at its end. `shared` is held by others too, so it is never overwritten.
+    """
+    wanted = set(keep)
+    program: list[Run | Emit] = []
+    for item in reversed(items):
+        if isinstance(item, Emit):
+            wanted.add(item.value)
+            program.append(item)
+            continue
+        unread = [value for value in item.writes if value not in wanted]
+        wanted.difference_update(item.writes)
+        dying = [value for value in item.reads if value not in wanted]
+        wanted.update(dying)
+        forms = kernels.in_place_forms(item, values) if dying else {}
+        reusable = (forms[value] for value in dying if value in forms and value not in shared)
+        program.append(run_of(item, values, next(reusable, item.target), (*dying, *unread)))
+    return program[::-1], wanted
+
+
+def run_of(
+    op: Op, values: Sequence[Value], call: Callable[..., Any], frees: tuple[int, ...] = ()
+) -> Run:
+    outputs = tuple(None if value is None else (value, values[value]) for value in op.outputs)
+    return Run(op, call, outputs, frees)
+
+
+def resolve(ref: Ref, whole: torch.Tensor) -> torch.Tensor:
+    if ref.is_whole:
+        return whole
+    shape, stride, dtype, device = ref.layout
+    start_bytes = whole.storage_offset() * whole.dtype.itemsize + ref.offset_bytes
+    if dtype is whole.dtype:
+        return whole.as_strided(shape, stride, start_bytes // dtype.itemsize)
+    other = torch.empty(0, dtype=dtype, device=device)
+    return other.set_(whole.untyped_storage(), start_bytes // dtype.itemsize, shape, stride)
+
+
+def _as_traced(tensor: Any, value: Value) -> Any:
+    """Views are taken by traced strides, so a kernel that chose others must be overruled."""
+    layout = value.layout
+    if tensor is None or tensor.stride() == layout.stride or tensor.shape != layout.shape:
+        return tensor
+    if layout.same_strides(tensor.stride()):
+        return tensor
+    return kernels.relayout(tensor, layout._replace(dtype=tensor.dtype))
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index]
+
+
+def generator_state(device: torch.device) -> np.ndarray:
+    with without_modes():
+        return default_generator(device).get_state().numpy().copy()
+
+
+def set_generator_state(device: torch.device, state: np.ndarray) -> None:
+    with without_modes():
+        default_generator(device).set_state(torch.from_numpy(state))
+
+
+@contextlib.contextmanager
+def same_draws(op: Op, draws: dict[Op, np.ndarray]) -> Iterator[None]:
+    """The first run advances the generator. Later ones repeat it, and leave no trace."""
+    assert op.draws_on is not None
+    now = generator_state(op.draws_on)
+    if op not in draws:
+        draws[op] = now
+        yield
+        return
+    set_generator_state(op.draws_on, draws[op])
+    try:
+        yield
+    finally:
+        set_generator_state(op.draws_on, now)

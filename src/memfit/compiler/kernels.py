@@ -1,0 +1,116 @@
+"""memfit's own few operators, and what it knows about PyTorch's."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from memfit._torch.tensors import is_operator, name_of, named_arguments, overload_of
+from memfit.compiler.ir import Layout, Op, Ref, Value
+from memfit.planner.graph import Rerun
+
+aten = torch.ops.aten
+
+ELEMENTWISE = frozenset(
+    """abs add addcdiv addcmul bitwise_and bitwise_not bitwise_or clamp clamp_max clamp_min cos div
+    elu elu_backward erf exp expm1 gelu gelu_backward hardsigmoid hardsigmoid_backward hardswish
+    hardtanh_backward leaky_relu leaky_relu_backward log log1p masked_fill mish mul neg pow
+    reciprocal relu rsqrt sigmoid sigmoid_backward silu silu_backward sin softplus_backward sqrt
+    sub tanh tanh_backward threshold_backward""".split()  # noqa: SIM905
+)
+"""One loop without temporaries, so the output may be written over an input."""
+
+# A recomputed input can differ in its last bit, and then these would choose differently.
+_CHOOSERS = frozenset({"topk", "sort", "argsort", "argmax", "argmin", "kthvalue", "multinomial"})
+
+
+def relayout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """A private copy."""
+    return layout.empty().copy_(tensor)
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A private copy with the same strides, gaps and overlaps included."""
+    layout = Layout.of(tensor)
+    return tensor.as_strided((layout.span,), (1,)).clone().as_strided(layout.shape, layout.stride)
+
+
+def zeros(layout: Layout) -> torch.Tensor:
+    return layout.empty().zero_()
+
+
+def dropout_mask(layout: Layout, keep: float) -> torch.Tensor:
+    """The draw that dropout makes on the CPU, where drawing costs far more than applying."""
+    return layout.empty().bernoulli_(keep)
+
+
+def apply_mask(tensor: torch.Tensor, mask: torch.Tensor, keep: float, layout: Layout) -> torch.Tensor:
+    """Dropout's arithmetic on the CPU, to the bit."""
+    return layout.empty().copy_(mask).div_(keep).mul_(tensor)
+
+
+def is_foreign(target: Any) -> bool:
+    """Not one of PyTorch's own kernels, so nothing is known of its effects."""
+    return is_operator(target) and target.namespace not in ("aten", "prims")
+
+
+def is_blank(target: Any) -> bool:
+    """Whether it only allocates."""
+    return name_of(target).startswith(("empty", "new_empty"))
+
+
+def classify(target: Any, args: Any, kwargs: Any) -> tuple[Rerun, bool]:
+    """How an operator may be run again, and whether it draws from a default generator."""
+    name = name_of(target)
+    if is_foreign(target):
+        return Rerun.NEVER, False
+    if torch.Tag.nondeterministic_seeded not in target.tags:
+        return Rerun.NEVER if name in _CHOOSERS else Rerun.FREELY, False
+    given = named_arguments(target, args, kwargs)
+    if "attention" in name and not given.get("dropout_p"):
+        return Rerun.FREELY, False
+    if given.get("generator") is not None:
+        return Rerun.NEVER, False
+    # These keep their dropout state in a tensor of their own.
+    own_state = name in ("_cudnn_rnn", "miopen_rnn") and given["dropout"] > 0
+    return Rerun.NEVER if own_state or name in _CHOOSERS else Rerun.AFTER_FIRST, True
+
+
+def in_place_forms(op: Op, values: Sequence[Value]) -> dict[int, Callable[..., Any]]:
+    """For each value that `op` could write its output over, a function that does so."""
+    if len(op.outputs) != 1 or op.outputs[0] is None:
+        return {}
+    output = values[op.outputs[0]]
+    forms = {}
+    for position, ref in enumerate(op.args):
+        if (
+            isinstance(ref, Ref)
+            and (form := _in_place_form(op.target, position))
+            and ref.layout.same_as(output.layout)
+            and ref.layout.dense_bytes == values[ref.value].nbytes == output.nbytes
+            and ref.layout.is_dense
+            and all(other == ref for other in op.refs if other.value == ref.value)
+        ):
+            forms[ref.value] = form
+    return forms
+
+
+@functools.cache
+def _in_place_form(target: Any, position: int) -> Callable[..., Any] | None:
+    if target is relayout:
+        return lambda tensor, _: tensor
+    name = name_of(target)
+    if not is_operator(target) or name not in ELEMENTWISE:
+        return None
+    overload = overload_of(target)
+    if name.endswith("_backward"):
+        into = getattr(aten, name).grad_input
+        return lambda *args, **kwargs: into(*args, **kwargs, grad_input=args[position])
+    if position == 0:
+        overload = {"Tensor_Scalar": "Scalar", "Tensor_Tensor": "Tensor"}.get(overload, overload)
+        return getattr(getattr(aten, f"{name}_"), overload, None)
+    if position == 1 and overload == "Tensor" and name in ("add", "sub", "mul", "div"):
+        into = getattr(aten, name).out
+        return lambda *args, **kwargs: into(*args, **kwargs, out=args[1])
+    return None

@@ -1,0 +1,264 @@
+"""Turns a captured graph and the sizes of one call into a `Joint`."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from memfit._torch import tensors
+from memfit._torch.capture import Captured, NotCapturedError, is_backward, module_of
+from memfit.compiler import kernels
+from memfit.compiler.ir import Layout, Op, Ref, Value, View, flat_results, leaves, mapped
+from memfit.compiler.joint import Joint
+from memfit.planner.graph import Rerun
+
+aten = torch.ops.aten
+SMALL_BYTES = 64 * 1024
+"""Inputs up to this size are copied, so that it does no harm if they change before backward."""
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Symbols:
+    """Reads the sizes that a graph leaves open off the arguments of a call."""
+
+    def __init__(self, captured: Captured) -> None:
+        self._places: dict[sympy.Symbol, tuple[int, int]] = {}
+        for index, node in enumerate(captured.inputs):
+            for place, number in enumerate(_numbers(node.meta.get("val"))):
+                if isinstance(number, _SYMBOLIC) and number.node.expr.is_Symbol:
+                    self._places.setdefault(number.node.expr, (index, place))
+
+    def bind(self, args: Sequence[Any]) -> tuple[tuple[sympy.Symbol, int], ...]:
+        places = self._places.items()
+        return tuple((symbol, _numbers(args[index])[place]) for symbol, (index, place) in places)
+
+
+def _numbers(argument: Any) -> Sequence[Any]:
+    if isinstance(argument, torch.Tensor):
+        return [*argument.shape, *argument.stride(), argument.storage_offset()]
+    return [argument]
+
+
+def check_supported(captured: Captured) -> None:
+    for node in captured.graph.graph.nodes:
+        for leaf in leaves(torch.Tensor, node.meta.get("val")):
+            if not tensors.is_plain(leaf):
+                raise NotCapturedError(f"{node.name} is a sparse, nested or conjugate tensor")
+        if node.op != "call_function" or node.target is operator.getitem:
+            continue
+        if tensors.is_operator(node.target):
+            if tensors.is_mutating(node.target):
+                raise NotCapturedError(f"{node.target} changes a tensor in place")
+        elif not isinstance(node.meta.get("val"), (*_SYMBOLIC, int, float)):
+            raise NotCapturedError(f"{tensors.name_of(node.target)} is no plain operator")
+
+
+def lower(captured: Captured, sizes: Sequence[tuple[Any, int]], args: Sequence[Any]) -> Joint:
+    return _Lowering(captured, sizes).run(args)
+
+
+class _Lowering:
+    def __init__(self, captured: Captured, sizes: Sequence[tuple[Any, int]]) -> None:
+        self.captured = captured
+        self.sizes = {symbol: sympy.Integer(size) for symbol, size in sizes}
+        self.numbers: dict[Any, Any] = {}
+        self.values: list[Value] = []
+        self.start_bytes: list[int] = []
+        self.ops: list[Op] = []
+        self.lowered: dict[fx.Node, Any] = {}
+        self.constants: dict[int, torch.Tensor] = {}
+        self.equal_ops: dict[str, Any] = {}
+        self.returned = {_viewed(node) for node in leaves(fx.Node, captured.result_nodes)}
+
+    def run(self, args: Sequence[Any]) -> Joint:
+        captured = self.captured
+        for node in captured.graph.graph.nodes:
+            if node.op != "output":
+                self.lowered[node] = self.node(node)
+        inputs = {
+            index: self.lowered[node].value
+            for index, node in enumerate(captured.inputs)
+            if isinstance(self.lowered[node], Ref)
+        }
+        gradients = self.private_gradients(inputs, args)
+        self.snapshot_inputs(inputs, args)
+        return Joint(
+            values=tuple(self.values),
+            forward=tuple(op for op in self.ops if not op.is_backward),
+            inputs=inputs,
+            constants=self.constants,
+            results=captured.results,
+            result_refs=self.arguments(captured.result_nodes),
+            full_backward=tuple(op for op in self.ops if op.is_backward),
+            tangents={k: self.lowered[node].value for k, node in captured.tangents.items()},
+            gradients=gradients,
+        )
+
+    def node(self, node: fx.Node) -> Any:
+        example = node.meta.get("val")
+        if isinstance(example, (*_SYMBOLIC, int, float)):
+            return self.number(example)
+        if node.op == "placeholder":
+            return self.new_value(example) if isinstance(example, torch.Tensor) else None
+        if node.op == "get_attr":
+            constant = operator.attrgetter(str(node.target))(self.captured.graph)
+            if not isinstance(constant, torch.Tensor):
+                raise NotCapturedError(f"{node.target} is no tensor")
+            ref = self.new_value(constant)
+            self.constants[ref.value] = constant
+            return ref
+        args, kwargs = self.arguments(node.args), self.arguments(node.kwargs)
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if tensors.is_view(node.target):
+            return self.view(args[0], View(node.target, args[1:], kwargs), example)  # type: ignore[arg-type]
+        if node in self.returned:
+            return self.operator(node, args, kwargs)
+        if node.target is aten.clone.default and args[0].layout == self.layout(example):
+            return args[0]
+        if kernels.is_blank(node.target):
+            return self.operator(node, args, kwargs)
+        # repr() tells 1 from 1.0 and from True, which equality does not.
+        key = repr((node.target, args, kwargs))
+        if key in self.equal_ops:
+            return self.equal_ops[key]
+        result = self.operator(node, args, kwargs)
+        if kernels.classify(node.target, args, kwargs)[0] is Rerun.FREELY:
+            self.equal_ops[key] = result
+        return result
+
+    def view(self, base: Ref, view: View, example: Any) -> Any:
+        if isinstance(example, list | tuple):
+            chain = dataclasses.replace(base, views=(*base.views, view))
+            picks = (View(operator.getitem, (k,), {}) for k in range(len(example)))
+            return [self.view(chain, *pair) for pair in zip(picks, example, strict=True)]
+        if view.target in (aten.detach.default, aten.alias.default, aten.lift_fresh.default):
+            return base
+        offset_bytes = self.number(example.storage_offset()) * example.dtype.itemsize
+        offset_bytes -= self.start_bytes[base.value]
+        return Ref(base.value, self.layout(example), offset_bytes, False, (*base.views, view))
+
+    def operator(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        result = mapped(torch.Tensor, self.new_value, node.meta.get("val"))
+        outputs = tuple(r.value if isinstance(r, Ref) else None for r in flat_results(result))
+        written = list(leaves(Ref, result))
+        if not written and not any(leaves(Ref, args)):
+            return None  # An assertion about sizes, which Dynamo's guards have checked.
+        rerun, draws = kernels.classify(node.target, args, kwargs)
+        op = Op(
+            target=node.target,  # type: ignore[arg-type]
+            args=args,
+            kwargs=kwargs,
+            outputs=outputs,
+            rerun=rerun if written else Rerun.NEVER,
+            draws_on=written[0].layout.device if draws else None,
+            is_backward=is_backward(node),
+            module=module_of(node),
+        )
+        if draws and op.is_backward:
+            op = dataclasses.replace(op, rerun=Rerun.NEVER)
+        self.ops += _split_dropout(op, written)
+        return mapped(torch.SymInt, self.number, result)
+
+    def private_gradients(self, inputs: dict[int, int], args: Sequence[Any]) -> dict[int, int]:
+        """Autograd may keep or change a gradient, so each gets a storage that is its alone.
+
+        The copy comes after the last other use, where it can usually take the storage over.
+        """
+        last_use = {v: k for k, op in enumerate(self.ops) for v in (*op.reads, *op.writes)}
+        first_backward = sum(not op.is_backward for op in self.ops)
+        placed = list(enumerate(self.ops))
+        gradients = {}
+        for index, node in self.captured.gradients.items():
+            ref = self.lowered[node]
+            like = self.values[inputs[index]].layout if args[index].is_leaf else ref.layout
+            layout = like if like.is_dense else like.contiguous()
+            gradients[index] = self.add_value(layout, layout.dense_bytes).value
+            copy = Op(kernels.relayout, (ref, layout), {}, (gradients[index],), is_backward=True)
+            placed.append((max(last_use.get(ref.value, 0), first_backward), copy))
+        self.ops = [op for _, op in sorted(placed, key=lambda pair: pair[0])]
+        return gradients
+
+    def snapshot_inputs(self, inputs: dict[int, int], args: Sequence[Any]) -> None:
+        """Recomputation must see an input as it was, running statistics above all."""
+        changed = {result.writes_input for result in self.captured.results}
+        read = {value for op in self.ops for value in op.reads}
+        copies, snapshots = {}, []
+        for index, value in inputs.items():
+            layout = self.values[value].layout
+            is_state = not (args[index].requires_grad or isinstance(args[index], torch.nn.Parameter))
+            at_risk = index in changed or (is_state and layout.span_bytes <= SMALL_BYTES)
+            if at_risk and value in read and self.captured.gradients:
+                copies[value] = self.add_value(layout, layout.span_bytes).value
+                ref = Ref(value, layout)
+                snapshots.append(Op(kernels.snapshot, (ref,), {}, (copies[value],), Rerun.NEVER))
+
+        def redirect(ref: Ref) -> Ref:
+            return dataclasses.replace(ref, value=copies.get(ref.value, ref.value))
+
+        for index, op in enumerate(self.ops):
+            if not copies.keys().isdisjoint(op.reads):
+                args, kwargs = mapped(Ref, redirect, (op.args, op.kwargs))
+                self.ops[index] = dataclasses.replace(op, args=args, kwargs=kwargs)
+        self.ops[:0] = snapshots
+
+    def arguments(self, tree: Any) -> Any:
+        return mapped(fx.Node, self.lowered.__getitem__, tree)
+
+    def new_value(self, example: torch.Tensor) -> Ref:
+        nbytes = self.number(example.untyped_storage().nbytes())
+        start_bytes = self.number(example.storage_offset()) * example.dtype.itemsize
+        return self.add_value(self.layout(example), nbytes, start_bytes)
+
+    def add_value(self, layout: Layout, nbytes: int, start_bytes: int = 0) -> Ref:
+        self.values.append(Value(layout, nbytes))
+        self.start_bytes.append(start_bytes)
+        return Ref(len(self.values) - 1, layout)
+
+    def layout(self, example: Any) -> Layout:
+        shape, stride = map(self.number, example.shape), map(self.number, example.stride())
+        return Layout(tuple(shape), tuple(stride), example.dtype, example.device)
+
+    def number(self, number: Any) -> Any:
+        if not isinstance(number, _SYMBOLIC):
+            return number
+        key = (number.node.expr, number.node.pytype)
+        if key not in self.numbers:
+            known = number.node.expr.xreplace(self.sizes)
+            if known.free_symbols:
+                raise NotCapturedError("a size depends on the data")
+            self.numbers[key] = number.node.pytype(known)
+        return self.numbers[key]
+
+
+def _viewed(node: fx.Node) -> fx.Node:
+    """The operator whose output `node` is, or is a view of."""
+    while node.target is operator.getitem or (
+        tensors.is_operator(node.target) and tensors.is_view(node.target)
+    ):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _split_dropout(op: Op, written: Sequence[Ref]) -> list[Op]:
+    """On the CPU, lets a plan keep dropout's mask and recompute only the product."""
+    if not written or written[0].layout.device.type != "cpu":
+        return [op]
+
+    def masked(tensor: Ref, mask: Ref, keep: float) -> Op:
+        args = (tensor, mask, keep, written[0].layout)
+        outputs = (written[0].value,)
+        return Op(kernels.apply_mask, args, {}, outputs, is_backward=op.is_backward, module=op.module)
+
+    if op.target is aten.native_dropout_backward.default and op.args[2] > 0:
+        return [masked(op.args[0], op.args[1], 1 / op.args[2])]
+    if op.target is aten.native_dropout.default and op.args[2] is not False and 0 < op.args[1] < 1:
+        mask, keep = written[1], 1 - op.args[1]
+        args, outputs = (mask.layout, keep), (mask.value,)
+        draw = dataclasses.replace(op, target=kernels.dropout_mask, args=args, outputs=outputs)
+        return [draw, masked(op.args[0], mask, keep)]
+    return [op]

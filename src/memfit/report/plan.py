@@ -1,0 +1,87 @@
+"""The plan for a training step, as its user sees it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from memfit.report.svg import frontier_svg
+from memfit.sizes import format_size
+
+_ROWS = 12
+
+
+class Threshold(NamedTuple):
+    """A peak that can be had, and the least extra time found for it."""
+
+    peak_bytes: int
+    overhead: float
+
+
+class Recomputed(NamedTuple):
+    module: str
+    operators: Mapping[str, int]
+    """How many extra runs of each."""
+    overhead: float
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Peaks count every tensor on the device. An overhead of 0.1 is a step that is 10% slower."""
+
+    budget_bytes: int
+    peak_bytes: int
+    unfitted_bytes: int
+    """The peak without recomputation."""
+    overhead: float
+    frontier: tuple[Threshold, ...]
+    """From the highest peak to the lowest."""
+    recomputed: tuple[Recomputed, ...]
+    notes: tuple[str, ...]
+    backend: str
+    rank: int | None = None
+    """In a distributed job."""
+
+    def save_svg(self, path: str | os.PathLike[str]) -> Path:
+        """Draws the frontier into a folder, or an `.svg` file. Returns the file that it wrote.
+
+        In a distributed job the rank is added to the file's name.
+        """
+        file = Path(path).expanduser()
+        if file.is_dir() or not file.suffix or os.fspath(path).endswith(("/", os.sep)):
+            file /= "memfit-frontier.svg"
+        elif file.suffix.lower() != ".svg":
+            raise ValueError(f"save_svg() writes SVG. Give a folder or a name.svg, not {file.name!r}.")
+        if self.rank is not None:
+            file = file.with_stem(f"{file.stem}-rank{self.rank}")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        chosen = (self.peak_bytes, self.overhead)
+        file.write_text(frontier_svg(self.frontier, chosen, self.budget_bytes), encoding="utf-8")
+        return file
+
+    def __repr__(self) -> str:
+        before, after = format_size(self.unfitted_bytes), format_size(self.peak_bytes)
+        lowest = self.frontier[-1]
+        lines = [
+            f"memfit plan for a budget of {format_size(self.budget_bytes)} ({self.backend})",
+            f"  peak   {before} before, {after} after",
+            f"  cost   {self.overhead:+.1%} time, predicted",
+            f"  floor  {format_size(lowest.peak_bytes)} at {lowest.overhead:+.1%}",
+            "  recomputed, by module:" if self.recomputed else "  nothing is recomputed",
+            *self._rows(),
+            *(f"  note: {note}" for note in self.notes),
+        ]
+        return "\n".join(lines)
+
+    def _rows(self) -> list[str]:
+        shown, rest = self.recomputed[:_ROWS], self.recomputed[_ROWS:]
+        width = max((len(row.module) for row in shown), default=0)
+        rows = []
+        for row in shown:
+            ranked = sorted(row.operators.items(), key=lambda pair: -pair[1])
+            operators = [f"{count} {name}" for name, count in ranked[:4]] + ["..."] * (len(ranked) > 4)
+            rows.append(f"    {row.overhead:+6.1%}  {row.module:<{width}}  {', '.join(operators)}")
+        if rest:
+            rows.append(f"    {sum(row.overhead for row in rest):+6.1%}  {len(rest)} more modules")
+        return rows

@@ -1,0 +1,1 @@
+"""`fit()`: picks a schedule for each call, and runs it under autograd."""

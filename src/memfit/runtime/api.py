@@ -1,0 +1,113 @@
+"""`fit`, `unfit` and `plan_of`."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+from torch import nn
+from torch.optim import Optimizer
+
+from memfit._torch.capture import unwrapped
+from memfit.compiler.costs import COST_SOURCES
+from memfit.report.plan import Plan
+from memfit.runtime.budget import parse_budget
+from memfit.runtime.describe import describe
+from memfit.runtime.fitted import Fitted, FittedForward, Options, fitted_forward
+from memfit.runtime.optimizers import as_optimizers, holds_any
+from memfit.runtime.reach import device_of
+
+Model = TypeVar("Model", bound=Callable[..., Any])
+_BACKENDS = ("eager", "inductor")
+
+
+def fit(
+    model: Model,
+    budget: int | float | str | None = None,
+    *,
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    backend: str = "eager",
+    costs: str = "model",
+    capture: bool = True,
+) -> Model:
+    """Keeps every training step of `model` within `budget`, by recomputing activations.
+
+    A module is fitted in place and returned. A function, such as a model with its loss, is
+    wrapped. Planning happens at the first call, which raises `BudgetError` if nothing fits.
+
+    Args:
+        budget: The most that all tensors on the device may hold during a step: bytes, a size
+            such as "20GiB", "auto", or a float from 0.0 (the lowest peak) to 1.0 (no
+            recomputation). None follows `activation_memory_budget` if that is set, else "auto".
+        optimizer: One or several, whose state and step count too. None looks for them.
+        backend: "eager" runs PyTorch's own kernels. "inductor" compiles the planned graphs.
+        costs: "model" estimates each operator's time, and "measure" times it once.
+        capture: False gives all code the fallback, which also allows double backward.
+    """
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"fit() takes a module or a function, not {model!r}.")
+    for name, given, known in (("backend", backend, _BACKENDS), ("costs", costs, COST_SOURCES)):
+        if given not in known:
+            raise ValueError(f"Unknown {name} {given!r}. Use {known[0]!r} or {known[1]!r}.")
+    if backend == "inductor" and not capture:
+        raise ValueError('backend="inductor" compiles captured graphs, so it needs capture=True.')
+    options = Options(parse_budget(budget), backend, costs, bool(capture))
+    optimizers = None if optimizer is None else as_optimizers(optimizer)
+
+    fitted = _fitted_of(model)
+    if isinstance(model, nn.Module):
+        module = unwrapped(model)
+        _check_module(module, optimizers or [])
+        if fitted is None:
+            fitted = vars(module)["forward"] = FittedForward(module)
+        fitted.configure(options, optimizers)
+        return model
+    if fitted is None:
+        fitted = Fitted(model)
+        functools.update_wrapper(fitted, model, updated=())
+    fitted.configure(options, optimizers)
+    return cast(Model, fitted)
+
+
+def unfit(model: Model) -> Model:
+    """Undoes `fit`: returns the module, or the function that was wrapped."""
+    fitted = _fitted_of(model)
+    if isinstance(fitted, FittedForward):
+        fitted.remove()
+    if fitted is None or isinstance(model, nn.Module):
+        return model
+    return cast(Model, fitted.function)
+
+
+def plan_of(model: Callable[..., Any]) -> Plan:
+    """The plan for the latest training call of a fitted module or function."""
+    fitted = _fitted_of(model)
+    if fitted is None:
+        raise ValueError("This is not fitted. Pass what memfit.fit() returned.")
+    if fitted.pilot is None or fitted.pilot.latest is None:
+        raise RuntimeError(
+            "There is no plan yet, since a plan depends on the batch. Call the fitted model once, "
+            "with gradients enabled."
+        )
+    return describe(fitted.pilot, fitted.pilot.latest, fitted.modules((), {}))
+
+
+def _fitted_of(model: object) -> Fitted | None:
+    if isinstance(model, nn.Module):
+        return fitted_forward(unwrapped(model))
+    return model if isinstance(model, Fitted) else None
+
+
+def _check_module(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+    device_of([module], ())
+    for optimizer in optimizers:
+        if not holds_any(optimizer, module.parameters()):
+            raise ValueError(
+                f"The {type(optimizer).__name__} optimizer holds none of this model's parameters. "
+                "Pass the one that trains it, made from model.parameters()."
+            )
+    for name, child in module.named_modules():
+        if name and fitted_forward(child):
+            raise ValueError(
+                f"The submodule {name!r} is already fitted. A budget is for the whole step, so "
+                "call memfit.unfit() on it, and fit only the outer model."
+            )

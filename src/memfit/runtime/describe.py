@@ -1,0 +1,119 @@
+"""Turns a fitted model's latest choice into a `Plan`."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch.distributed
+from torch import nn
+
+from memfit._torch.tensors import name_of
+from memfit.compiler.ir import Op
+from memfit.planner.graph import Schedule
+from memfit.report.plan import Plan, Recomputed, Threshold
+from memfit.runtime.pilot import Latest, Pilot, lean_resume, turn_bytes
+from memfit.runtime.scheduler import Problem
+from memfit.runtime.trace import StretchCall
+from memfit.sizes import format_size
+
+
+class ModuleNames:
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._names = {id(child): name for root in modules for name, child in root.named_modules()}
+
+    def of(self, op: Op) -> str:
+        """One graph can serve every layer, so numbers in a path are left open."""
+        if op.module is None:
+            return "the top level"
+        key, kind = op.module
+        return re.sub(r"(?<![^.])\d+(?=\.)", "*", self._names.get(key) or kind)
+
+
+def describe(pilot: Pilot, latest: Latest, modules: Sequence[nn.Module]) -> Plan:
+    ground, trace, scheduler = latest.ground, latest.trace, pilot.scheduler
+    room_bytes = latest.budget_bytes - ground.base_bytes - ground.reserve_bytes
+    notes = list(latest.notes)
+    if latest.choice:
+        problem, schedule = latest.choice.problem, latest.choice.schedule
+        peak_bytes = latest.choice.peak_bytes
+        notes += latest.choice.notes
+    else:
+        problem = scheduler.problem(trace, latest.scenario, 0)
+        schedule = problem.schedule(room_bytes) or problem.leanest
+        peak_bytes = schedule.peak_bytes
+    step_seconds = problem.step.graph.cost_seconds or 1.0
+    points = problem.frontier.points()
+    frontier = [Threshold(ground.base_bytes + peak, extra / step_seconds) for peak, extra in points]
+    names = ModuleNames(modules)
+    recomputed = _recomputed(problem, schedule, names, step_seconds, again=1)
+
+    if peak_bytes > room_bytes:
+        # No plan fits, so every step runs lean: its backward pass redoes the forward pass.
+        lean = scheduler.problem(trace, latest.scenario, 0, lean_resume(trace))
+        schedule = lean.schedule(room_bytes) or lean.leanest
+        forward_bytes = (latest.lean_bytes or 0) + ground.stale_bytes
+        peak_bytes = max(schedule.peak_bytes, forward_bytes, turn_bytes(lean))
+        recomputed = _recomputed(lean, schedule, names, step_seconds, again=0)
+        frontier.append(Threshold(ground.base_bytes + peak_bytes, sum(r.overhead for r in recomputed)))
+    elif not latest.choice:
+        notes.append("the latest call ran before its step was known, and so kept the least it could")
+    return Plan(
+        budget_bytes=latest.budget_bytes,
+        peak_bytes=ground.base_bytes + peak_bytes,
+        unfitted_bytes=ground.base_bytes + problem.frontier.unfitted_bytes,
+        overhead=sum(row.overhead for row in recomputed),
+        frontier=tuple(frontier),
+        recomputed=recomputed,
+        notes=(*_notes(pilot, latest, problem), *notes),
+        backend=scheduler.backend,
+        rank=_rank(),
+    )
+
+
+def _recomputed(
+    problem: Problem, schedule: Schedule, names: ModuleNames, step_seconds: float, again: int
+) -> tuple[Recomputed, ...]:
+    """`again` is how many of a forward operator's runs in this schedule are not repeats."""
+    operators: dict[str, Counter[str]] = defaultdict(Counter)
+    seconds: dict[str, float] = defaultdict(float)
+    step = problem.step
+    for index, runs in Counter(schedule.order).items():
+        owner = step.owners.get(index)
+        if owner is None or not isinstance(owner.item, Op | None):
+            continue
+        repeats = runs - (1 if owner.item and owner.item.is_backward else again)
+        if repeats:
+            where = names.of(owner.item) if owner.item else step.graph.operators[index].name
+            operators[where][name_of(owner.item.target) if owner.item else "stretch"] += repeats
+            seconds[where] += repeats * step.graph.operators[index].cost_seconds
+    rows = (Recomputed(where, dict(operators[where]), seconds[where] / step_seconds) for where in seconds)
+    return tuple(sorted(rows, key=lambda row: -row.overhead))
+
+
+def _notes(pilot: Pilot, latest: Latest, problem: Problem) -> Iterator[str]:
+    calls = latest.trace.calls
+    stretches = [call for call in calls if isinstance(call, StretchCall)]
+    if len(calls) - len(stretches) > 1:
+        yield f"the budget spans {len(calls) - len(stretches)} calls of captured graphs"
+    if stretches:
+        places = ", ".join(list(dict.fromkeys(call.where for call in stretches))[:3])
+        yield (
+            f"fallback: {sum(call.operators for call in stretches)} operators were not captured "
+            f"({places}); they are recomputed in whole stretches, and their peak is an estimate"
+        )
+    elif not problem.step.is_measured:
+        yield "the workspace of some operators could not be measured, and is estimated"
+    if problem.step.outside_loss_bytes:
+        yield (
+            f"{format_size(problem.step.outside_loss_bytes)} is allowed for the loss outside the "
+            "model; fit a function that returns the loss to have it planned"
+        )
+    if not pilot.optimizers.alive():
+        yield "no optimizer is counted"
+    elif latest.ground.optimizer.is_estimate:
+        yield "the optimizer's step could not be rehearsed, so its memory is estimated"
+
+
+def _rank() -> int | None:
+    distributed = torch.distributed
+    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None

@@ -1,0 +1,188 @@
+"""The callable that stands in for a function, or for a module's `forward`."""
+
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from memfit._torch import capture, modes
+from memfit.compiler.costs import Costs
+from memfit.errors import BudgetError, BudgetWarning
+from memfit.runtime import observer, refusal, region
+from memfit.runtime.budget import Budget
+from memfit.runtime.optimizers import Optimizers, find_optimizers
+from memfit.runtime.pilot import Pilot
+from memfit.runtime.reach import device_of, modules_behind
+from memfit.runtime.rehearsal import rehearse
+from memfit.runtime.rollback import Journal
+from memfit.runtime.scheduler import Scheduler
+from memfit.runtime.step import OverBudget, Step, is_out_of_memory
+
+_SEARCHES_FOR_OPTIMIZERS = 3
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: Budget
+    backend: str
+    costs: str
+    capture: bool
+
+
+class Fitted:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.pilot: Pilot | None = None
+        self._compiled = capture.compile_with(region.backend)
+
+    def configure(self, options: Options, optimizers: Sequence[Optimizer] | None) -> None:
+        """Forgets every plan. Captured graphs do not depend on the budget, and stay."""
+        self.options, self.pilot = options, None
+        self._optimizers = Optimizers(optimizers, is_unchecked=not isinstance(self, FittedForward))
+        self._searches = 0
+
+    def modules(self, args: Any, kwargs: Any) -> list[nn.Module]:
+        return modules_behind(self.function, *args, *kwargs.values())
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """Lets a fitted function serve as a method."""
+        return self if instance is None else types.MethodType(self, instance)
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.function(*args, **kwargs)
+        if observer.active():
+            raise RuntimeError(
+                "A fitted model was called inside another fitted model or function. A budget is "
+                "for the whole step, so call memfit.unfit() on the inner one."
+            )
+        modules, arguments = self.modules(args, kwargs), modes.tree_leaves((args, kwargs))
+        pilot = self._pilot_for(device_of(modules, arguments))
+        self._find_optimizers(modules)
+        signature = _signature(pilot.device, modules, arguments)
+        is_first = signature not in pilot.proven
+        journal = Journal(pilot.device, _all_of(modules)) if is_first else None
+        step = Step(pilot, signature, journal, functools.partial(refusal.in_backward, modules))
+        try:
+            return self._forward(step, args, kwargs)
+        except OverBudget:
+            ran_out = None
+        except Exception as error:
+            if not (is_first and is_out_of_memory(error)):
+                raise
+            ran_out = str(error)
+        # Only here is the traceback gone, and with it the tensors of the refused step.
+        raise self._refuse(step, ran_out, modules, args, kwargs)
+
+    def _forward(self, step: Step, args: Any, kwargs: Any) -> Any:
+        with step.observer.observing(step):
+            result = self._run(args, kwargs)
+        step.finish()
+        return result
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        if self.options.capture:
+            return self._compiled(self.function, args, kwargs)
+        return self.function(*args, **kwargs)
+
+    def _refuse(
+        self, step: Step, ran_out: str | None, modules: list[nn.Module], args: Any, kwargs: Any
+    ) -> BudgetError:
+        if step.journal:
+            step.journal.restore()
+        if step.trace is not None:
+            return refusal.explain(modules, step, step.trace, step.lean_bytes, ran_out)
+        rehearsal = rehearse(step.pilot, _all_of(modules), self._run, args, kwargs)
+        return refusal.estimate(modules, step, rehearsal, ran_out)
+
+    def _pilot_for(self, device: torch.device) -> Pilot:
+        if self.pilot is None or self.pilot.device != device:
+            scheduler = Scheduler(Costs(device, self.options.costs), self.options.backend)
+            self.pilot = Pilot(device, self.options.budget, self._optimizers, scheduler)
+        return self.pilot
+
+    def _find_optimizers(self, modules: Sequence[nn.Module]) -> None:
+        optimizers = self._optimizers
+        if optimizers.alive():
+            self._searches = 0
+        elif self._searches < _SEARCHES_FOR_OPTIMIZERS and not optimizers.is_none_on_purpose:
+            self._searches += 1
+            optimizers.replace(find_optimizers([p for m in modules for p in m.parameters()]))
+            if not optimizers.alive() and self._searches == 1:
+                warnings.warn(
+                    "memfit found no optimizer that holds this model's parameters, so the budget "
+                    "leaves out optimizer state that is yet to come, and the optimizer's step. "
+                    "Pass optimizer=..., or optimizer=[] if there is none.",
+                    BudgetWarning,
+                    stacklevel=2,
+                )
+
+
+class FittedForward(Fitted):
+    """Set as an instance's `forward`, so that its class, hooks and state dict stay as they are."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module.forward)
+        self._module = module
+        self._own_forward = vars(module).get("forward")
+        functools.update_wrapper(self, module.forward, updated=())
+
+    def modules(self, args: Any, kwargs: Any) -> list[nn.Module]:
+        return [self._module]
+
+    def remove(self) -> None:
+        attributes = vars(self._module)
+        if attributes.get("forward") is not self:
+            raise RuntimeError(
+                "Something has wrapped this model's forward since it was fitted. Undo that first."
+            )
+        del attributes["forward"]
+        attributes.update({"forward": self._own_forward} if self._own_forward else {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model has the same budget, and finds its own optimizer."""
+        return _blank_forward, (), (self._module, self._own_forward, self.options)
+
+    def __setstate__(self, state: tuple[nn.Module, Any, Options]) -> None:
+        # The module is still being copied, so its attributes cannot be read yet.
+        self._module, self._own_forward, options = state
+        function = self._own_forward or types.MethodType(type(self._module).forward, self._module)
+        Fitted.__init__(self, function)
+        functools.update_wrapper(self, function, updated=())
+        self.configure(options, None)
+
+
+def _blank_forward() -> FittedForward:
+    return object.__new__(FittedForward)
+
+
+def fitted_forward(module: nn.Module) -> FittedForward | None:
+    """Also beneath wrappers that a training framework has added since."""
+    forward = vars(module).get("forward")
+    found = inspect.unwrap(forward, stop=lambda inner: isinstance(inner, FittedForward))  # type: ignore[arg-type]
+    return found if isinstance(found, FittedForward) else None
+
+
+def _all_of(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    return [child for module in modules for child in module.modules()]
+
+
+def _signature(device: torch.device, modules: Sequence[nn.Module], arguments: Sequence[Any]) -> object:
+    """Calls with equal signatures are expected to do the same. That is checked as they run."""
+
+    def describe(argument: Any) -> object:
+        if isinstance(argument, torch.Tensor):
+            shape = None if argument.is_nested else argument.shape
+            return shape, argument.dtype, argument.requires_grad
+        return argument if isinstance(argument, bool) else type(argument)
+
+    autocast = torch.is_autocast_enabled(device.type)
+    return autocast, *(module.training for module in modules), *map(describe, arguments)

@@ -1,0 +1,238 @@
+"""Runs a forward pass as a list of calls: captured graphs, and the stretches between them."""
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from memfit._torch import capture, modes, tensors
+from memfit.compiler.ir import Ref, leaves
+from memfit.compiler.joint import Joint
+from memfit.compiler.lower import SMALL_BYTES
+from memfit.runtime.graph_run import GraphRun, Supervisor
+from memfit.runtime.ledger import Ledger, presumed_loss
+from memfit.runtime.programs import CallPlan
+from memfit.runtime.stretch import Handle, Stretch, StretchWriter, is_small_state
+from memfit.runtime.trace import Copy, GraphCall, Slot, StretchCall, Trace
+
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
+_thread = threading.local()
+
+
+class Policy(Supervisor, Protocol):
+    """Decides what each call keeps, and may stop the pass by raising."""
+
+    @property
+    def is_first(self) -> bool: ...
+    def plan_graph(self, index: int, call: GraphCall, whole: Trace | None) -> CallPlan: ...
+    def plan_stretch(self, index: int) -> bool: ...
+    def stretch_grew(self, writer: StretchWriter, workspace_bytes: int) -> None: ...
+    def stretch_closed(self, index: int, call: StretchCall) -> None: ...
+    def will_change(self, tensor: torch.Tensor) -> None: ...
+    def enter_stretch(self, index: int) -> None: ...
+
+
+def active() -> "Observer | None":
+    return getattr(_thread, "observer", None)
+
+
+class Observer:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.calls: list[GraphCall | StretchCall] = []
+        self.notes: dict[str, None] = {}
+        self._runs: list[weakref.ref[GraphRun] | weakref.ref[Stretch]] = []
+        self._copies: list[Copy] = []
+        self._writer: StretchWriter | None = None
+        self._policy: Any = None
+        self._watcher: Any = None
+
+    @contextlib.contextmanager
+    def observing(self, policy: Policy) -> Iterator[None]:
+        hooks = map(torch.compiler.disable, (self._pack, _unpack))
+        self._policy, self._watcher = policy, modes.Watcher(self._dispatch)
+        _thread.observer = self
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(*hooks), self._watcher:
+                yield
+            self._close_stretch()
+        finally:
+            # From here on only autograd's graph may keep the step alive.
+            _thread.observer = self._policy = self._watcher = self._writer = None
+
+    def trace(self) -> Trace:
+        ledger = self.ledger
+        return self._trace(tuple(self.calls), ledger.slot_table(), ledger.seeds())
+
+    def _trace(self, calls: tuple[Any, ...], slots: tuple[Slot, ...], seeds: frozenset[int]) -> Trace:
+        outside_bytes, outside = tuple(self.ledger.outside_bytes), tuple(self.ledger.outside)
+        return Trace(calls, slots, outside_bytes, tuple(self._copies), seeds, outside)
+
+    def runs(self) -> list[GraphRun | Stretch | None]:
+        """By call; None where no backward pass can come any more."""
+        return [ref() for ref in self._runs]
+
+    def shed(self) -> None:
+        if self._writer:
+            self._writer.keeps = False
+        for run in self.runs():
+            if run is not None:
+                run.shed()
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return self._watcher.paused()
+
+    def call_graph(self, joint: Joint, args: Sequence[Any], is_whole: bool) -> list[Any]:
+        self._close_stretch()
+        ledger, index = self.ledger, len(self.calls)
+        call = self._describe(joint, args)
+        whole = self._as_whole_step(call) if is_whole and not index else None
+        run = GraphRun(self._policy, index, joint, self._policy.plan_graph(index, call, whole))
+        ledger.now = index
+        for result in joint.results:
+            if result.writes_input is not None:
+                self._before_change(args[result.writes_input])
+        run.compute(args)
+        for value, _ in call.output_slots:
+            ledger.new_slot(ledger.add(run.state.tensors[value]))
+        results = run.connect(args)
+        for value, tensor in run.state.tensors.items():
+            if value not in joint.given:
+                ledger.add(tensor)
+        for tensor in leaves(torch.Tensor, results):
+            ledger.hold(tensor)
+        self.calls.append(call)
+        self._runs.append(weakref.ref(run))
+        return results
+
+    def _describe(self, joint: Joint, args: Sequence[Any]) -> GraphCall:
+        ledger = self.ledger
+        blocks = ((value, ledger.hold(args[k])) for k, value in joint.inputs.items())
+        inputs = tuple((v, block.slot) for v, block in blocks if block and block.slot is not None)
+        pairs = zip(joint.results, joint.result_refs, strict=True)
+        returned = (
+            ref.value
+            for result, ref in pairs
+            if isinstance(ref, Ref) and result.writes_input is None and result.view_of_input is None
+        )
+        values = (value for value in dict.fromkeys(returned) if value not in joint.given)
+        outputs = {value: len(ledger.slots) + k for k, value in enumerate(values)}
+        arguments = {value: k for k, value in joint.inputs.items()}
+
+        def source(number: int) -> int:
+            value, written = joint.result_refs[number].value, joint.results[number].writes_input
+            if written is None and value in outputs:
+                return outputs[value]
+            return ledger.flow_to(args[arguments[value] if written is None else written]).target
+
+        flows = tuple((k, ledger.flow_to(args[k])) for k in joint.gradients)
+        sources = tuple((number, source(number)) for number in joint.tangents)
+        return GraphCall(joint, inputs, tuple(outputs.items()), flows, sources)
+
+    def _as_whole_step(self, call: GraphCall) -> Trace:
+        """The trace that this call will leave, known before it runs."""
+        joint, slots = call.joint, dict(call.output_slots)
+        values = (joint.values[value] for value in slots)
+        table = tuple(Slot(self.ledger.size(v.nbytes, v.layout.device), None) for v in values)
+        pairs = zip(joint.results, joint.result_refs, strict=True)
+        differentiable = [
+            (slots[ref.value], ref.layout.numel)
+            for result, ref in pairs
+            if result.returned and result.requires_grad and ref.value in slots
+        ]
+        return self._trace((call,), table, presumed_loss(differentiable))
+
+    def _dispatch(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if capture.is_compiling():
+            return target(*args, **kwargs)
+        every = list(leaves(torch.Tensor, (args, kwargs)))
+        inputs = [tensor for tensor in every if tensors.is_plain(tensor)]
+        is_operator = tensors.is_operator(target)
+        if is_operator and tensors.touches_no_data(target):
+            result = target(*args, **kwargs)
+            for view in leaves(torch.Tensor, result):
+                if tensors.is_plain(view):
+                    self.ledger.hold(view)
+            return result
+
+        # Grad mode is off inside a custom autograd function, whose kernels may write unseen.
+        may_replay = is_operator and len(inputs) == len(every) and torch.is_grad_enabled()
+        if len(inputs) < len(every):
+            self.notes["sparse tensors and tensor subclasses are not counted in the budget"] = None
+        written = tensors.written_arguments(target, args, kwargs) if is_operator else []
+        changed = [tensor for tensor in leaves(torch.Tensor, written) if tensors.is_plain(tensor)]
+        writer = self._writer
+        older = [tensor for tensor in changed if not (writer and writer.made(tensor))]
+        if not all(map(is_small_state, older)):
+            # Replaying this would take a copy of the old contents.
+            may_replay = False
+        elif writer and self._is_worth_closing(writer):
+            self._close_stretch()
+            return self._dispatch(target, args, kwargs)
+        writer = self._open_stretch()
+        for tensor in older:
+            self._before_change(tensor)
+        result, workspace_bytes = writer.run(target, args, kwargs, inputs, changed, may_replay)
+        self._policy.stretch_grew(writer, workspace_bytes)
+        return result
+
+    def _is_worth_closing(self, writer: StretchWriter) -> bool:
+        """A stretch grows to the size of all boundaries so far, which gives O(sqrt n) memory."""
+        boundary_bytes = self.ledger.slot_bytes + 2 * writer.held_bytes()
+        return writer.saved_bytes > max(boundary_bytes, SMALL_BYTES)
+
+    def _open_stretch(self) -> StretchWriter:
+        if self._writer is None:
+            index = len(self.calls)
+            keeps = self._policy.plan_stretch(index)
+            self.ledger.now = index
+            self._writer = StretchWriter(self.ledger, index, keeps, _user_line())
+            self._runs.append(weakref.ref(self._writer.stretch))
+        return self._writer
+
+    def _close_stretch(self) -> None:
+        if self._writer is not None:
+            call, self._writer = self._writer.close(), None
+            self.calls.append(call)
+            self._policy.stretch_closed(len(self.calls) - 1, call)
+
+    def _before_change(self, tensor: torch.Tensor) -> None:
+        """Earlier calls that would recompute from this tensor get a copy of it as it is."""
+        if self.ledger.find(tensor) is None:
+            self._policy.will_change(tensor)
+        key = tensors.storage_key(tensor)
+        for holder, run in enumerate(self.runs()):
+            for value in run.root_on(key) if run is not None else ():
+                copy = self.ledger.add(run.copy_root(value))  # type: ignore[union-attr]
+                self._copies.append(Copy(copy.nbytes, self.ledger.now, holder))
+
+    def _pack(self, tensor: torch.Tensor) -> Any:
+        if self._policy is None or capture.is_compiling():
+            return None, tensor.detach()
+        with self.paused():
+            return self._policy, self._open_stretch().pack(tensor, self._policy.is_first)
+
+
+def _unpack(packed: tuple[Policy | None, Any]) -> torch.Tensor:
+    policy, handle = packed
+    if policy is None:
+        return handle
+    assert isinstance(handle, Handle)
+    try:
+        if modes.backward_pass_id() >= 0:
+            policy.enter_stretch(handle.index)
+        return handle.open()
+    except Exception as error:
+        raise policy.failed(error)  # noqa: B904
+
+
+def _user_line() -> str:
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"

@@ -1,0 +1,204 @@
+"""What a fitted model knows from step to step, and how it turns a budget into a choice."""
+
+import dataclasses
+import sys
+import weakref
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from memfit.compiler.costs import Costs
+from memfit.compiler.ir import allocated_bytes
+from memfit.compiler.joint import Joint
+from memfit.planner.graph import Schedule
+from memfit.runtime import census
+from memfit.runtime.budget import Budget, available_bytes
+from memfit.runtime.ledger import Ledger
+from memfit.runtime.optimizers import OptimizerNeeds, Optimizers
+from memfit.runtime.programs import CallPlan, lean_plan
+from memfit.runtime.scheduler import Choice, Problem, Scheduler
+from memfit.runtime.trace import GraphCall, Resume, Scenario, Trace
+
+UNLIMITED = sys.maxsize // 4
+_MARGIN_BYTES = 24 * 1024
+"""Left free for scalars, and for the generator's state while Dynamo compiles."""
+_CUBLAS_BYTES = 2 * 33 * 2**20
+"""cuBLAS takes a workspace for each thread at its first product, and backward has its own."""
+_SMALL_BYTES = 4096
+_HEADROOM = 0.005
+"""`min_bytes` allows this share, and another margin, for what a loop adds between steps."""
+_REMEMBERED = 256
+
+
+class Habits(NamedTuple):
+    """What the caller was last seen to do after a forward pass."""
+
+    kept: frozenset[int]
+    tangents: tuple[tuple[int, frozenset[int]], ...]
+    retained: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Ground:
+    """The memory that a step starts from."""
+
+    live_bytes: int
+    stale_bytes: int
+    optimizer: OptimizerNeeds
+    reserve_bytes: int
+
+    @property
+    def base_bytes(self) -> int:
+        """What stays for the whole step, with optimizer state that does not exist yet."""
+        return self.live_bytes - self.stale_bytes + self.optimizer.missing_bytes
+
+
+@dataclass(frozen=True)
+class Floor:
+    min_bytes: int
+    """Enough for a loop that keeps its outputs and accumulates gradients."""
+    problem: Problem
+    schedule: Schedule
+    gradient_bytes: int
+    """Accumulated gradients, which are not in `problem`."""
+    forward_bytes: int | None
+    """The peak of a first, lean forward pass, if that and not the schedule makes the floor."""
+
+
+@dataclass(frozen=True)
+class Latest:
+    """The latest call, for `plan_of`."""
+
+    trace: Trace
+    scenario: Scenario
+    ground: Ground
+    budget_bytes: int
+    choice: Choice | None
+    lean_bytes: int | None
+    notes: tuple[str, ...]
+
+
+class Pilot:
+    def __init__(
+        self, device: torch.device, budget: Budget, optimizers: Optimizers, scheduler: Scheduler
+    ) -> None:
+        self.device, self.budget, self.optimizers, self.scheduler = device, budget, optimizers, scheduler
+        self.traces: OrderedDict[object, tuple[Trace, int | None]] = OrderedDict()
+        """By the signature of a call: its last trace, and the peak of a lean forward pass."""
+        self.proven: set[object] = set()
+        """Signatures for which a backward pass has ended."""
+        self.latest: Latest | None = None
+        self.last_ledger: Ledger | None = None
+        self._habits: dict[object, Habits] = {}
+        self._lean_plans: weakref.WeakKeyDictionary[Joint, CallPlan] = weakref.WeakKeyDictionary()
+        self._limit_bytes = budget.nbytes
+
+    @property
+    def costs(self) -> Costs:
+        return self.scheduler.costs
+
+    def ground(self) -> Ground:
+        needs = self.optimizers.needs(self.device)
+        stale_bytes = self.last_ledger.held_bytes if self.last_ledger else 0
+        first_on_cuda = self.device.type == "cuda" and not self.proven
+        reserve_bytes = _MARGIN_BYTES + _CUBLAS_BYTES * first_on_cuda
+        stale_bytes *= stale_bytes > _SMALL_BYTES
+        return Ground(census.live_bytes(self.device), stale_bytes, needs, reserve_bytes)
+
+    def limit_bytes(self, ground: Ground) -> int:
+        """The budget, as far as it is known before the step is. A ratio is never below the floor."""
+        if self.budget.ratio is not None:
+            return UNLIMITED
+        if self._limit_bytes is None:
+            self._limit_bytes = available_bytes(self.device, ground.live_bytes)
+        return self._limit_bytes
+
+    def budget_bytes(
+        self, trace: Trace, ground: Ground, scenario: Scenario, lean_bytes: int | None
+    ) -> int:
+        if self.budget.ratio is None:
+            return self.limit_bytes(ground)
+        unfitted = self.scheduler.problem(trace, scenario, UNLIMITED).frontier.unfitted_bytes
+        unfitted += ground.base_bytes + ground.reserve_bytes
+        if self.budget.ratio == 1 and lean_bytes is None:
+            return unfitted
+        floor_bytes = self.floor(trace, ground, UNLIMITED, lean_bytes).min_bytes
+        return floor_bytes + int(self.budget.ratio * max(unfitted - floor_bytes, 0) + 0.5)
+
+    def remember(self, signature: object, trace: Trace, lean_bytes: int | None) -> None:
+        self.traces[signature] = trace, lean_bytes
+        self.traces.move_to_end(signature)
+        if len(self.traces) > _REMEMBERED:
+            self.proven.discard(self.traces.popitem(last=False)[0])
+
+    def learn(self, trace: Trace, habits: Habits) -> None:
+        self._habits[_outline(trace)] = habits
+
+    def lean(self, joint: Joint, probe_bytes: int) -> CallPlan:
+        if joint not in self._lean_plans:
+            self._lean_plans[joint] = lean_plan(joint, self.costs, probe_bytes)
+        return self._lean_plans[joint]
+
+    def scenarios(self, trace: Trace, ground: Ground) -> list[Scenario]:
+        """What to plan for, best first. A wrong guess is noticed before the backward pass."""
+        leaves = trace.leaves()
+        mine = set(map(id, leaves.values()))
+        others = (p for p in self.optimizers.trained(self.device) if id(p) not in mine)
+        foreign_bytes = sum(allocated_bytes(p.nbytes, p.device) for p in others if p.grad is None)
+        scenario = Scenario(
+            accumulating=frozenset(k for k, leaf in leaves.items() if leaf.grad is not None),
+            stale_bytes=ground.stale_bytes,
+            optimizer_bytes=ground.optimizer.workspace_bytes + foreign_bytes,
+        )
+        small = small_slots(trace)
+        if habits := self._habits.get(_outline(trace)):
+            kept = (habits.kept & trace.returned) | small
+            return [dataclasses.replace(scenario, **habits._replace(kept=kept)._asdict())]
+        return [dataclasses.replace(scenario, kept=kept) for kept in dict.fromkeys([trace.returned, small])]
+
+    def floor(
+        self, trace: Trace, ground: Ground, probe_bytes: int, lean_bytes: int | None
+    ) -> Floor:
+        """`lean_bytes` is given for a step whose first forward pass has to run without a plan."""
+        now = self.scenarios(trace, ground)[0]
+        returned_bytes = sum(trace.slots[slot].nbytes for slot in trace.returned)
+        leaves = frozenset(trace.leaves())
+        gradient_bytes = sum(trace.outside_bytes[k] for k in leaves - now.accumulating)
+        stale_bytes = max(returned_bytes * (returned_bytes > _SMALL_BYTES), now.stale_bytes)
+        cautious = dataclasses.replace(
+            now, kept=trace.returned, accumulating=leaves, stale_bytes=stale_bytes
+        )
+        resume = None if lean_bytes is None else lean_resume(trace)
+        problem = self.scheduler.problem(trace, cautious, probe_bytes, resume)
+        schedule, forward_bytes = problem.leanest, None
+        if lean_bytes is not None:
+            forward_bytes = max(lean_bytes + stale_bytes, turn_bytes(problem))
+            forward_bytes = forward_bytes if forward_bytes > schedule.peak_bytes else None
+        total = ground.base_bytes + gradient_bytes + (forward_bytes or schedule.peak_bytes)
+        min_bytes = int(total * (1 + _HEADROOM)) + ground.reserve_bytes + _MARGIN_BYTES
+        return Floor(min_bytes, problem, schedule, gradient_bytes, forward_bytes)
+
+
+def small_slots(trace: Trace) -> frozenset[int]:
+    """Losses and the like, which every plan lets the caller keep."""
+    return frozenset(slot for slot in trace.returned if trace.slots[slot].nbytes <= _SMALL_BYTES)
+
+
+def lean_resume(trace: Trace) -> Resume:
+    held = (call.joint.roots if isinstance(call, GraphCall) else frozenset() for call in trace.calls)
+    return Resume(tuple(held))
+
+
+def turn_bytes(problem: Problem) -> int:
+    """The peak of the loss outside the model, after a lean forward pass."""
+    graph, step = problem.step.graph, problem.step
+    held = {*graph.operators[0].outputs, *problem.trace.returned}
+    return sum(graph.storage_bytes[storage] for storage in held) + step.outside_loss_bytes
+
+
+def _outline(trace: Trace) -> Any:
+    """Equal for the traces of one program at different sizes."""
+    calls = (tuple(c.joint.tangents) if isinstance(c, GraphCall) else None for c in trace.calls)
+    return len(trace.slots), *calls

@@ -1,0 +1,125 @@
+"""Cuts a step's schedule into the programs that each call runs."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from memfit.compiler import kernels
+from memfit.compiler.costs import Costs
+from memfit.compiler.execute import Emit, Run, State, assemble
+from memfit.compiler.ir import Op
+from memfit.compiler.joint import Joint
+from memfit.planner.graph import Schedule
+from memfit.planner.verify import Moment
+from memfit.runtime.step_graph import StepGraph
+from memfit.runtime.trace import GraphCall, Scenario, Trace
+
+Program = Sequence[Callable[[State], None] | Emit]
+Compile = Callable[[Joint, list[Run | Emit], list[int]], Program]
+"""A backend: gets a program, and what the step holds before each of its items."""
+
+
+@dataclass(frozen=True)
+class CallPlan:
+    forward: Program = ()
+    backward: Program = ()
+    saved: frozenset[int] = frozenset()
+    """The values that the backward program starts from."""
+    tangents: frozenset[int] = frozenset()
+    keeps_stretch: bool = False
+    forward_bytes: int = 0
+    """Only for a lean plan: the most that the forward program adds."""
+
+
+@dataclass
+class _Part:
+    items: list[Op | Emit] = field(default_factory=list)
+    before_bytes: list[int] = field(default_factory=list)
+
+
+def split(
+    trace: Trace,
+    scenario: Scenario,
+    step: StepGraph,
+    schedule: Schedule,
+    moments: Sequence[Moment],
+    costs: Costs,
+    backend: Compile | None,
+) -> list[CallPlan]:
+    forwards, backwards = [_Part() for _ in trace.calls], [_Part() for _ in trace.calls]
+    stretch_runs: Counter[int] = Counter()
+    parts = forwards
+    for operator, moment in zip(schedule.order, moments, strict=True):
+        parts = backwards if operator == step.turn else parts
+        if owner := step.owners.get(operator):
+            if owner.item is None:
+                stretch_runs[owner.call] += 1
+            else:
+                parts[owner.call].items.append(owner.item)
+                parts[owner.call].before_bytes.append(moment.before_bytes)
+
+    def finish(joint: Joint, program: list[Run | Emit], part: _Part) -> Program:
+        program = _watching(joint, program, costs)
+        return backend(joint, program, part.before_bytes) if backend else program
+
+    plans = []
+    for index, (call, forward, backward) in enumerate(zip(trace.calls, forwards, backwards, strict=True)):
+        if not isinstance(call, GraphCall):
+            plans.append(CallPlan(keeps_stretch=stretch_runs[index] == 1))
+            continue
+        joint, shared = call.joint, call.joint.shared
+        _emit_after_last_read(call, scenario, backward)
+        back, needs = assemble(backward.items, joint.values, (), shared)
+        saved = frozenset(needs.difference(joint.tangents.values()))
+        fore, _ = assemble(forward.items, joint.values, saved | joint.roots | joint.result_values, shared)
+        programs = finish(joint, fore, forward), finish(joint, back, backward)
+        plans.append(CallPlan(*programs, saved, step.tangents[index]))
+    return plans
+
+
+def lean_plan(joint: Joint, costs: Costs, room_bytes: int) -> CallPlan:
+    """The forward pass alone, keeping nothing that can be recomputed."""
+    keep = joint.roots | joint.result_values
+    program, _ = assemble(joint.forward, joint.values, keep, joint.shared)
+    live_bytes = peak_bytes = 0
+    for run in program:
+        assert isinstance(run, Run)
+        written = sum(costs.size(joint.values[value]) for value in run.op.writes)
+        workspace_bytes = costs.of(run.op, joint.values, room_bytes).workspace_bytes
+        fresh = written if run.call is run.op.target else 0
+        peak_bytes = max(peak_bytes, live_bytes + fresh + workspace_bytes)
+        own = (value for value in run.frees if value not in joint.given)
+        live_bytes += written - sum(costs.size(joint.values[value]) for value in own)
+    return CallPlan(_watching(joint, program, costs), forward_bytes=peak_bytes)
+
+
+def _watching(joint: Joint, program: list[Run | Emit], costs: Costs) -> list[Run | Emit]:
+    return [
+        dataclasses.replace(item, call=costs.watched(item.op, joint.values))
+        if isinstance(item, Run) and kernels.is_foreign(item.op.target)
+        else item
+        for item in program
+    ]
+
+
+def _emit_after_last_read(call: GraphCall, scenario: Scenario, part: _Part) -> None:
+    """A hook may step a parameter as soon as its gradient is there, so nothing may read it later.
+
+    Waiting is free where the gradient stays anyway, which it does unless it is being accumulated.
+    """
+    last_read = {v: k for k, op in enumerate(part.items) if isinstance(op, Op) for v in op.reads}
+    flows = dict(call.flows)
+
+    def place(at: int) -> float:
+        item = part.items[at]
+        if isinstance(item, Op):
+            return at
+        target = flows[item.input].target
+        if target >= 0 or ~target in scenario.accumulating:
+            return at
+        return max(at, last_read.get(call.joint.inputs[item.input], 0) + 0.5)
+
+    order = sorted(range(len(part.items)), key=place)
+    part.items = [part.items[at] for at in order]
+    part.before_bytes = [part.before_bytes[at] for at in order]

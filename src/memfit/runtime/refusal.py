@@ -1,0 +1,141 @@
+"""Words a `BudgetError`: a budget that works, and what makes it so high."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from torch import nn
+
+from memfit.compiler.ir import Op
+from memfit.errors import BudgetError
+from memfit.planner.verify import verify
+from memfit.runtime.describe import ModuleNames
+from memfit.runtime.pilot import Floor, Ground
+from memfit.runtime.rehearsal import Rehearsal
+from memfit.runtime.step import Step
+from memfit.runtime.step_graph import OPTIMIZER
+from memfit.runtime.trace import GraphCall, Trace
+from memfit.sizes import format_size, parse_size
+
+_REHEARSED, _GUESSED, _EXTRAPOLATED = 0.05, 0.5, 2
+"""Margins on a step's own memory: rehearsed; with made-up values; from its first part alone."""
+_ADVICE = (
+    "Raise the budget, or lower the floor with a smaller batch, lower precision or an optimizer "
+    "with less state."
+)
+
+
+def in_backward(modules: Sequence[nn.Module], step: Step, error: Exception | None) -> BudgetError:
+    assert step.trace is not None
+    if step.journal:
+        step.journal.restore()
+    return explain(modules, step, step.trace, step.lean_bytes, str(error) if error else None)
+
+
+def explain(
+    modules: Sequence[nn.Module],
+    step: Step,
+    trace: Trace,
+    lean_bytes: int | None,
+    ran_out: str | None,
+    margin: float = 0.0,
+) -> BudgetError:
+    probe_bytes = 0 if ran_out or margin else step.probe_bytes
+    floor = step.pilot.floor(trace, step.ground, probe_bytes, lean_bytes)
+    min_bytes = floor.min_bytes + int(margin * (floor.min_bytes - step.ground.base_bytes))
+    is_measured = floor.problem.step.is_measured and not step.ground.optimizer.is_estimate
+    parts = [*_resident(modules, step.ground), *_at_peak(modules, floor)]
+    return _error(step, min_bytes, bool(margin) or not is_measured, parts, ran_out)
+
+
+def estimate(
+    modules: Sequence[nn.Module], step: Step, rehearsals: Sequence[Rehearsal], ran_out: str | None
+) -> BudgetError:
+    """For a step that was stopped before all of it was known."""
+    errors = [
+        explain(modules, step, it.trace, it.lean_bytes, ran_out, _GUESSED if it.has_guessed else _REHEARSED)
+        for it in rehearsals
+        if it.is_complete
+    ]
+    if errors:
+        return max(errors, key=lambda error: error.min_bytes)
+    trained_bytes = sum(p.nbytes for module in modules for p in module.parameters() if p.requires_grad)
+    seen = [(it.trace, it.lean_bytes) for it in rehearsals] + [(step.observer.trace(), step.lean_bytes or 0)]
+    own_bytes = max(_extrapolated(trace, lean_bytes, trained_bytes) for trace, lean_bytes in seen)
+    own_bytes = _EXTRAPOLATED * max(own_bytes, step.ground.live_bytes)
+    gradient_bytes = 2 * trained_bytes + step.ground.optimizer.workspace_bytes
+    parts = [
+        *_resident(modules, step.ground),
+        (gradient_bytes, "gradients and the optimizer's step"),
+        (own_bytes, "activations, extrapolated from the part of the step that could be followed"),
+    ]
+    return _error(step, sum(nbytes for nbytes, _ in parts), True, parts, ran_out)
+
+
+def _extrapolated(trace: Trace, lean_bytes: int, trained_bytes: int) -> int:
+    """All that the calls so far would hold without recomputing, scaled by the parameters left."""
+    total = lean_bytes + sum(slot.nbytes for slot in trace.slots)
+    for call in trace.calls:
+        if isinstance(call, GraphCall):
+            total += sum(call.joint.values[v].nbytes for op in call.joint.forward for v in op.writes)
+        else:
+            total += call.saved_bytes + call.backward_bytes
+    used_bytes = sum(trace.outside_bytes)
+    return int(total * max(trained_bytes / used_bytes, 1)) if used_bytes else total
+
+
+def _error(
+    step: Step, min_bytes: int, is_estimate: bool, parts: list[tuple[int, str]], ran_out: str | None
+) -> BudgetError:
+    is_ratio = step.pilot.budget.ratio is not None
+    budget = "its budget" if is_ratio else f"a budget of {format_size(step.budget_bytes)}"
+    headline = f"This training step does not fit in {budget}."
+    if ran_out:
+        headline = (
+            f"The device ran out of memory in the first step, under {budget}. Either it has less "
+            "than that to give, or a kernel takes more than memfit foresaw."
+        )
+        is_estimate = True
+        min_bytes = max(min_bytes, 0 if is_ratio else step.budget_bytes) + 3 * _requested_bytes(ran_out)
+    if not is_ratio and min_bytes <= step.budget_bytes:
+        min_bytes, is_estimate = math.ceil(step.budget_bytes * (1 + _REHEARSED)), True
+    rest = min_bytes - sum(nbytes for nbytes, _ in parts)
+    rows = [f"  {format_size(n):>11}  {what}" for n, what in [*parts, (rest, "margin")] if n > 0]
+    kind = "an estimate that errs high" if is_estimate else "measured"
+    need = f"It needs {format_size(min_bytes)} (min_bytes={min_bytes}, {kind}):"
+    return BudgetError("\n".join([headline, need, *rows, _ADVICE]), min_bytes, is_estimate)
+
+
+def _requested_bytes(message: str) -> int:
+    match = re.search(r"allocate ([\d.]+) ?(bytes|[KMG]iB)", message)
+    return parse_size(match[1] + match[2].replace("bytes", "B")) if match else 0
+
+
+def _resident(modules: Sequence[nn.Module], ground: Ground) -> list[tuple[int, str]]:
+    tensors = {id(t): t for module in modules for t in (*module.parameters(), *module.buffers())}
+    own_bytes = sum(t.nbytes for t in tensors.values() if not nn.parameter.is_lazy(t))
+    state_bytes = ground.optimizer.state_bytes
+    return [
+        (own_bytes, "parameters and buffers"),
+        (state_bytes, "optimizer state"),
+        (ground.base_bytes - own_bytes - state_bytes, "other live tensors, the batch among them"),
+    ]
+
+
+def _at_peak(modules: Sequence[nn.Module], floor: Floor) -> list[tuple[int, str]]:
+    gradients = (floor.gradient_bytes, "gradients")
+    if floor.forward_bytes is not None:
+        return [gradients, (floor.forward_bytes, "the first forward pass, and a loss outside the model")]
+    step = floor.problem.step
+    peaks = [moment.peak_bytes for moment in verify(step.graph, floor.schedule)]
+    index = floor.schedule.order[peaks.index(floor.schedule.peak_bytes)]
+    op, owner = step.graph.operators[index], step.owners.get(index)
+    name, own_bytes = op.name, op.workspace_bytes
+    if name != OPTIMIZER:
+        own_bytes += sum(step.graph.storage_bytes[s] for s in {*op.inputs, *op.outputs})
+    if owner and isinstance(owner.item, Op):
+        where = ModuleNames(modules).of(owner.item)
+        name = f"the operator {name} in {where}, with its inputs, outputs and workspace"
+    own_bytes = min(own_bytes, floor.schedule.peak_bytes)
+    held = (floor.schedule.peak_bytes - own_bytes, "activations and outputs that are held meanwhile")
+    return [gradients, (own_bytes, name), held]

@@ -1,0 +1,67 @@
+"""The Dynamo backend: each graph that Dynamo finds becomes a `Region`."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from memfit._torch import capture, modes
+from memfit._torch.capture import NotCapturedError
+from memfit.compiler.joint import Joint
+from memfit.compiler.lower import Symbols, check_supported, lower
+from memfit.runtime import observer
+
+_SHAPES_REMEMBERED = 128
+
+
+def backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    with modes.without_modes():
+        region = Region(graph, example_inputs)
+    return functools.partial(Region.call, region)
+
+
+class Region:
+    def __init__(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
+        self._graph = graph
+        self._break = capture.break_reason(graph)
+        self._refusal: str | None = None
+        self._joints: OrderedDict[object, Joint] = OrderedDict()
+        try:
+            self._captured = capture.trace_joint(graph, example_inputs)
+            check_supported(self._captured)
+            self._symbols = Symbols(self._captured)
+        except NotCapturedError as refusal:
+            self._refusal = str(refusal)
+
+    def call(self, *args: Any) -> Any:
+        watching = observer.active()
+        assert watching is not None
+        if self._break:
+            watching.notes[self._break] = None
+        with watching.paused():
+            joint = self._joint(args)
+            if joint is not None:
+                results = watching.call_graph(joint, args, is_whole=self._break is None)
+        if joint is None:
+            watching.notes[f"a graph was not captured: {self._refusal}"] = None
+            return self._graph(*args)
+        if self._captured.leaves_grad_enabled is not None:
+            torch.set_grad_enabled(self._captured.leaves_grad_enabled)
+        return results
+
+    def _joint(self, args: Sequence[Any]) -> Joint | None:
+        if self._refusal:
+            return None
+        sizes = self._symbols.bind(args)
+        try:
+            joint = self._joints.pop(sizes, None) or lower(self._captured, sizes, args)
+        except NotCapturedError as refusal:
+            self._refusal = str(refusal)
+            return None
+        self._joints[sizes] = joint
+        if len(self._joints) > _SHAPES_REMEMBERED:
+            self._joints.popitem(last=False)
+        return joint

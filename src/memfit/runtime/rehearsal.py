@@ -1,0 +1,143 @@
+"""Runs a forward pass on fake tensors, to say what a refused step would have needed.
+
+This runs the model's Python a second time, so it is done only on the way to an error.
+"""
+
+import contextlib
+import io
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from memfit._torch import capture, modes
+from memfit._torch.tensors import is_operator, name_of
+from memfit.runtime.ledger import Ledger
+from memfit.runtime.observer import Observer
+from memfit.runtime.pilot import Pilot
+from memfit.runtime.programs import CallPlan
+from memfit.runtime.rollback import Attributes
+from memfit.runtime.stretch import StretchWriter
+from memfit.runtime.trace import GraphCall, StretchCall, Trace
+
+_MOST_GUESSES = 10_000
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    trace: Trace
+    lean_bytes: int
+    is_complete: bool
+    has_guessed: bool
+    """Whether it had to make up values, or sizes that depend on them."""
+
+
+def rehearse(
+    pilot: Pilot, modules: Sequence[nn.Module], run: Callable[[Any, Any], Any], args: Any, kwargs: Any
+) -> list[Rehearsal]:
+    """One rehearsal; or, if the code asks for values, one that answers 1 and one that answers 0."""
+    first = _rehearse(pilot, modules, run, args, kwargs, 1)
+    return [first, _rehearse(pilot, modules, run, args, kwargs, 0)] if first.has_guessed else [first]
+
+
+def _rehearse(
+    pilot: Pilot,
+    modules: Sequence[nn.Module],
+    run: Callable[[Any, Any], Any],
+    args: Any,
+    kwargs: Any,
+    answer: int,
+) -> Rehearsal:
+    observer = Observer(Ledger(pilot.device))
+    policy, guesser = _Lean(pilot, observer.ledger), _Guesser(answer)
+    attributes, python_random = Attributes(modules), random.getstate()
+    result, is_complete = None, False
+    try:
+        with (
+            contextlib.suppress(Exception),
+            contextlib.redirect_stdout(io.StringIO()),
+            modes.fake_mode(),
+            modes.Watcher(guesser.dispatch),
+            observer.observing(policy),
+        ):
+            result, is_complete = run(args, kwargs), True
+        trace = observer.trace()
+        del result
+    finally:
+        attributes.restore()
+        random.setstate(python_random)
+    return Rehearsal(trace, policy.peak_bytes, is_complete, guesser.guesses > 0)
+
+
+class _Lean:
+    """A policy that keeps nothing, refuses nothing, and runs no probe."""
+
+    is_first = False
+
+    def __init__(self, pilot: Pilot, ledger: Ledger) -> None:
+        self._pilot, self._ledger = pilot, ledger
+        self.peak_bytes = 0
+
+    def _note(self, added_bytes: int) -> None:
+        self.peak_bytes = max(self.peak_bytes, self._ledger.live_bytes + added_bytes)
+
+    def plan_graph(self, index: int, call: GraphCall, whole: Trace | None) -> CallPlan:
+        plan = self._pilot.lean(call.joint, 0)
+        self._note(plan.forward_bytes)
+        return plan
+
+    def plan_stretch(self, index: int) -> bool:
+        return False
+
+    def stretch_grew(self, writer: StretchWriter, workspace_bytes: int) -> None:
+        self._note(workspace_bytes)
+
+    def stretch_closed(self, index: int, call: StretchCall) -> None:
+        self._note(0)
+
+    def will_change(self, tensor: torch.Tensor) -> None:
+        """Fake operators change nothing."""
+
+
+class _Guesser:
+    """Answers what fake tensors cannot. A selection is taken to select everything."""
+
+    def __init__(self, answer: int) -> None:
+        self._answer = answer
+        self.guesses = 0
+
+    def dispatch(self, target: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return target(*args, **kwargs)
+        except modes.NEEDS_DATA:
+            self.guesses += 1
+            if self.guesses > _MOST_GUESSES or not is_operator(target) or capture.is_compiling():
+                raise
+            guess = self._guess(name_of(target), args)
+            if guess is None:
+                raise
+            return guess
+
+    def _guess(self, name: str, args: Any) -> Any:
+        tensor = args[0]
+        if name == "_local_scalar_dense":
+            kind = bool if tensor.dtype is torch.bool else float if tensor.is_floating_point() else int
+            return kind(self._answer)
+        if name in ("equal", "allclose"):
+            return bool(self._answer)
+        if name == "nonzero":
+            return tensor.new_empty((tensor.numel(), tensor.dim()), dtype=torch.int64)
+        if name == "masked_select":
+            return tensor.new_empty(torch.broadcast_shapes(tensor.shape, args[1].shape).numel())
+        if name == "index":
+            return torch.ops.aten.index(tensor, [one for index in args[1] for one in _positions(index)])
+        return None
+
+
+def _positions(index: torch.Tensor | None) -> list[torch.Tensor | None]:
+    if index is None or index.dtype not in (torch.bool, torch.uint8):
+        return [index]
+    return [index.new_empty(index.numel(), dtype=torch.int64)] * index.dim()

@@ -1,0 +1,89 @@
+"""Puts back what a refused step had already changed."""
+
+import tempfile
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from memfit._torch.modes import without_modes
+from memfit._torch.tensors import alias_of, is_plain, storage_key
+from memfit.compiler.execute import default_generator, set_generator_state
+
+_IN_MEMORY_BYTES = 2**22
+
+
+class Attributes:
+    """The modules' attributes, and the contents of those that are lists, dicts or sets."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._copies: list[tuple[Any, Any]] = []
+        for module in modules:
+            own = (v for v in vars(module).values() if isinstance(v, list | dict | set))
+            self._copies += [(container, _shallow(container)) for container in (vars(module), *own)]
+
+    def restore(self) -> None:
+        for container, contents in self._copies:
+            if isinstance(container, list):
+                container[:] = contents
+            else:
+                container.clear()
+                container.update(contents)
+
+
+def _shallow(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+class Journal:
+    """Keeps old contents in a temporary file, where they take nothing from the budget."""
+
+    def __init__(self, device: torch.device, modules: Iterable[nn.Module]) -> None:
+        self._attributes = Attributes(modules)
+        self._generators = {d: default_generator(d).clone_state() for d in {torch.device("cpu"), device}}
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        self._saved: dict[int, torch.Tensor] = {}
+        self._without_gradient: list[torch.Tensor] = []
+        weakref.finalize(self, self._file.close)
+
+    def save(self, tensor: torch.Tensor) -> None:
+        if storage_key(tensor) not in self._saved:
+            with without_modes():
+                self._saved[storage_key(tensor)] = alias_of(tensor)
+                self._file.write(_bytes_of(tensor).cpu().numpy())
+
+    def save_gradients(self, leaves: Sequence[torch.Tensor]) -> None:
+        for leaf in leaves:
+            if leaf.grad is None:
+                self._without_gradient.append(leaf)
+            elif is_plain(leaf.grad):
+                self.save(leaf.grad)
+
+    def restore(self) -> None:
+        self._attributes.restore()
+        for leaf in self._without_gradient:
+            leaf.grad = None
+        self._file.seek(0)
+        with without_modes():
+            for tensor in self._saved.values():
+                flat = _bytes_of(tensor)
+                host = flat.cpu()
+                self._file.readinto(host.numpy())
+                if host is not flat:
+                    flat.copy_(host)
+            for device, old in self._generators.items():
+                _restore_generator(device, old)
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _restore_generator(device: torch.device, old: torch.Generator) -> None:
+    try:
+        state = old.get_state().numpy()
+    except torch.OutOfMemoryError:
+        return  # Not even a few kilobytes are free, so nothing was drawn either.
+    set_generator_state(device, state)

@@ -1,0 +1,316 @@
+"""Builds the planner's graph for a whole step: every call, the caller, and the optimizer."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from memfit._torch.tensors import name_of
+from memfit.compiler import kernels
+from memfit.compiler.costs import Costs
+from memfit.compiler.execute import Emit
+from memfit.compiler.ir import Op
+from memfit.compiler.joint import Joint
+from memfit.planner.graph import Graph, Operator, Rerun
+from memfit.runtime.trace import Flow, GraphCall, Resume, Scenario, StretchCall, Trace
+
+OPTIMIZER = "the optimizer's step"
+OUTSIDE_LOSS = "the loss outside the model"
+OUTSIDE_LOSS_COPIES = 4
+"""A loss that memfit does not see is allowed this many more copies of its largest input."""
+SAVED = 0
+"""Stands for all that a stretch has saved, where a graph call would list values."""
+_SCALAR_BYTES = 512
+
+
+class ChangedRootError(Exception):
+    """The backward pass needs a value that cannot be recomputed and is no longer as it was."""
+
+
+class Owner(NamedTuple):
+    call: int
+    item: Op | Emit | None
+    """None for the recomputation of a stretch."""
+
+
+@dataclass(frozen=True)
+class StepGraph:
+    graph: Graph
+    owners: dict[int, Owner]
+    """By operator. The others only mark what is alive."""
+    turn: int
+    """The operator between the forward and the backward pass."""
+    tangents: dict[int, frozenset[int]]
+    root_bytes: list[int]
+    """By call."""
+    outside_loss_bytes: int
+    is_measured: bool
+
+
+def build(
+    trace: Trace, scenario: Scenario, costs: Costs, room_bytes: int, resume: Resume | None = None
+) -> StepGraph:
+    """With `resume`, only the backward pass. `room_bytes` is what a probe may take."""
+    return _Builder(trace, scenario, costs, room_bytes).build(resume)
+
+
+class _Builder:
+    def __init__(self, trace: Trace, scenario: Scenario, costs: Costs, room_bytes: int) -> None:
+        self.trace, self.scenario, self.costs, self.room_bytes = trace, scenario, costs, room_bytes
+        self.sizes = [slot.nbytes for slot in trace.slots]  # Slot `k` is storage `k`.
+        self.operators: list[Operator] = []
+        self.owners: dict[int, Owner] = {}
+        self.is_measured = True
+        self.storages: list[dict[int, int]] = [{} for _ in trace.calls]
+        """For each call, where its values are. Those from outside the step are nowhere."""
+        self.roots: list[list[int]] = [[] for _ in trace.calls]
+        self.pending: dict[int, int] = {}
+        """For each target, the gradient that autograd holds."""
+        self.unseeded = set(trace.seeds)
+        self.seeds: list[int] = []
+        self.tangents: dict[int, frozenset[int]] = {}
+        self.first_user: dict[int, int] = {}
+        for index, call in enumerate(trace.calls):
+            for flow in _flows(call):
+                self.first_user.setdefault(flow.target, index)
+
+    def build(self, resume: Resume | None) -> StepGraph:
+        if resume:
+            self.mark("what is held", outputs=self.held(resume))
+        else:
+            self.forward()
+        turn = len(self.operators)
+        self.mark(OUTSIDE_LOSS)
+        for index, call in reversed(list(enumerate(self.trace.calls))):
+            held = resume.held[index] if resume and index < len(resume.held) else None
+            is_over = resume is not None and held is None
+            if isinstance(call, GraphCall):
+                self.graph_backward(index, call, held, is_over)
+            else:
+                self.stretch_backward(index, call, held, is_over)
+        retained = [root for index in sorted(self.scenario.retained) for root in self.roots[index]]
+        self.mark("the end of the backward pass", [*self.pending.values(), *retained])
+        gradients = [storage for target, storage in self.pending.items() if target < 0]
+        alive = [*gradients, *retained, *sorted(self.scenario.kept)]
+        self.mark(OPTIMIZER, alive, workspace_bytes=self.scenario.optimizer_bytes)
+
+        largest = max((self.sizes[seed] for seed in self.seeds), default=0)
+        allowance = OUTSIDE_LOSS_COPIES * largest if largest > _SCALAR_BYTES else 0
+        self.operators[turn] = Operator(
+            OUTSIDE_LOSS,
+            inputs=() if resume else tuple(sorted(self.trace.returned)),
+            outputs=tuple(self.seeds),
+            workspace_bytes=0 if resume else max(allowance - largest, 0),
+            rerun=Rerun.NEVER,
+        )
+        graph = Graph(tuple(self.sizes), tuple(self.operators))
+        root_bytes = [sum(self.sizes[root] for root in roots) for roots in self.roots]
+        return StepGraph(graph, self.owners, turn, self.tangents, root_bytes, allowance, self.is_measured)
+
+    def storage(self, nbytes: int) -> int:
+        self.sizes.append(nbytes)
+        return len(self.sizes) - 1
+
+    def mark(
+        self,
+        name: str,
+        inputs: Iterable[int] = (),
+        outputs: Iterable[int] = (),
+        workspace_bytes: int = 0,
+        seconds: float = 0.0,
+    ) -> None:
+        once = Operator(name, tuple(inputs), tuple(outputs), seconds, workspace_bytes, Rerun.NEVER)
+        self.operators.append(once)
+
+    def add(self, index: int, joint: Joint, op: Op, rerun: Rerun, slots: dict[int, int]) -> None:
+        where, shared = self.storages[index], joint.shared
+        inputs = tuple(where[value] for value in op.reads if value in where)
+        forms = kernels.in_place_forms(op, joint.values)
+        overwrites = tuple(where[value] for value in forms if value not in shared)
+        for value in op.writes:
+            size = self.costs.size(joint.values[value])
+            where[value] = slots[value] if value in slots else self.storage(size)
+        cost = self.costs.of(op, joint.values, self.room_bytes)
+        self.is_measured &= cost.is_measured or not op.writes
+        self.owners[len(self.operators)] = Owner(index, op)
+        outputs = tuple(where[value] for value in op.writes)
+        self.operators.append(
+            Operator(name_of(op.target), inputs, outputs, *cost[:2], rerun, overwrites)
+        )
+
+    def forward(self) -> None:
+        stale = self.storage(self.scenario.stale_bytes)
+        self.mark("the outputs of the step before", outputs=[stale])
+        released: dict[int | None, list[int]] = {}
+        for number, slot in enumerate(self.trace.slots):
+            released.setdefault(slot.held_until, []).append(number)
+        for index, call in enumerate(self.trace.calls):
+            for copy in self.trace.copies:
+                if copy.made_at == index:
+                    self.roots[copy.holder].append(self.storage(copy.nbytes))
+                    self.mark("a copy of a changed input", outputs=self.roots[copy.holder][-1:])
+            if isinstance(call, GraphCall):
+                alive = self.graph_forward(index, call)
+            else:
+                alive = self.stretch_forward(index, call)
+            self.mark("the end of a call", [*alive, *released.get(index, ())])
+        self.mark("the end of the forward pass", [stale, *released.get(None, ())])
+
+    def graph_forward(self, index: int, call: GraphCall) -> list[int]:
+        joint, where, slots = call.joint, self.storages[index], dict(call.output_slots)
+        where.update(call.input_slots)
+        for op in joint.forward:
+            # The program holds the first copy of an output, so a second would count twice.
+            is_output = not slots.keys().isdisjoint(op.writes)
+            self.add(index, joint, op, Rerun.NEVER if is_output else op.rerun, slots)
+        self.roots[index] += [where[value] for value in sorted(joint.roots) if value in where]
+        return [where[value] for value in sorted(joint.given | joint.result_values) if value in where]
+
+    def stretch_forward(self, index: int, call: StretchCall) -> list[int]:
+        self.is_measured = False
+        private = self.storage(call.private_bytes)
+        self.roots[index] += [*call.roots, private]
+        output_bytes = sum(self.sizes[slot] for slot in call.outputs)
+        workspace_bytes = max(call.forward_bytes - output_bytes, 0)
+        self.mark("the roots of a stretch", outputs=[private])
+        # What is saved comes first, so that it counts while the stretch runs.
+        self.save(index, call, [slot for slot in call.roots if slot not in call.outputs])
+        self.mark(f"uncaptured code at {call.where}", call.reads, call.outputs, workspace_bytes)
+        return [*call.outputs]
+
+    def save(self, index: int, call: StretchCall, roots: Sequence[int]) -> None:
+        saved = self.storages[index][SAVED] = self.storage(call.saved_bytes)
+        self.owners[len(self.operators)] = Owner(index, None)
+        name = f"uncaptured code at {call.where}"
+        self.operators.append(
+            Operator(name, tuple(roots), (saved,), call.seconds, 0, Rerun.AFTER_FIRST)
+        )
+
+    def held(self, resume: Resume) -> set[int]:
+        for copy in self.trace.copies:
+            self.roots[copy.holder].append(self.storage(copy.nbytes))
+        for index, call in enumerate(self.trace.calls):
+            where = self.storages[index]
+            held = resume.held[index] if index < len(resume.held) else frozenset()
+            if isinstance(call, StretchCall):
+                self.roots[index] += [*call.roots, self.storage(call.private_bytes)]
+                where.update({SAVED: self.storage(call.saved_bytes)} if held else {})
+                continue
+            joint, slots = call.joint, dict((*call.input_slots, *call.output_slots))
+            for value in sorted(held | joint.roots):
+                if value in slots:
+                    where[value] = slots[value]
+                elif value not in joint.given:
+                    where[value] = self.storage(self.costs.size(joint.values[value]))
+            self.roots[index] += [where[value] for value in sorted(joint.roots) if value in where]
+        alive = {storage for where in self.storages for storage in where.values()}
+        return alive.union(self.scenario.kept, *self.roots)
+
+    def incoming(self, slot: int, nbytes: int, is_certain: bool = False) -> list[int]:
+        """The gradients for a slot: from later calls, and from the caller's loss."""
+        found = [self.pending[slot]] if slot in self.pending else []
+        if slot in self.unseeded or (is_certain and not found):
+            self.unseeded.discard(slot)
+            self.seeds.append(self.storage(nbytes))
+            found.append(self.seeds[-1])
+        return found
+
+    def graph_backward(
+        self, index: int, call: GraphCall, held: frozenset[int] | None, is_over: bool
+    ) -> None:
+        joint, where, sources = call.joint, self.storages[index], dict(call.tangent_slots)
+        guess = (k for k, slot in sources.items() if slot in self.pending or slot in self.unseeded)
+        arriving = self.tangents[index] = dict(self.scenario.tangents).get(index, frozenset(guess))
+        backward = joint.backward(arriving)
+        incoming = []
+        for result, value in backward.tangents.items():
+            nbytes = self.costs.size(joint.values[value])
+            incoming += self.incoming(sources[result], nbytes, is_certain=True)
+            where[value] = self.storage(nbytes)
+        for slot in sources.values():
+            self.pending.pop(slot, None)
+        alive = [where[value] for value in sorted(held or ()) if value in where]
+        # A tangent is copied if its strides are not the traced ones.
+        tangents = [where[value] for value in backward.tangents.values()]
+        self.mark("the start of a call", [*self.roots[index], *alive, *incoming], tangents)
+
+        flows, emits = dict(call.flows), {value: k for k, value in backward.gradients.items()}
+        if is_over:
+            for value, number in emits.items():
+                gradient = self.storage(self.costs.size(joint.values[value]))
+                self.mark("a finished gradient", outputs=[gradient])
+                self.send(index, flows[number], gradient)
+            return
+        ops: Iterable[Op] = backward.ops[len(joint.forward) :]
+        for op in ops if held is None else _with_missing(joint, ops, held):
+            is_replay = held is not None and op.rerun is Rerun.AFTER_FIRST
+            self.add(index, joint, op, Rerun.FREELY if is_replay else op.rerun, {})
+            for value in op.writes:
+                if value in emits:
+                    self.owners[len(self.operators)] = Owner(index, Emit(emits[value], value))
+                    self.send(index, flows[emits[value]], where[value])
+
+    def stretch_backward(
+        self, index: int, call: StretchCall, held: frozenset[int] | None, is_over: bool
+    ) -> None:
+        self.is_measured = False
+        written = (*call.outputs, *call.changed)
+        incoming = [g for slot in written for g in self.incoming(slot, self.sizes[slot])]
+        for slot in written:
+            self.pending.pop(slot, None)
+        if not incoming:
+            self.mark("the start of a call", self.roots[index])
+            return
+        gradients = [self.storage(self.target_bytes(flow.target)) for flow in call.flows]
+        if is_over:
+            self.mark("finished gradients", [*incoming, *self.roots[index]], gradients)
+        else:
+            if SAVED not in self.storages[index]:
+                self.save(index, call, self.roots[index])
+            # This covers the forward pass's own peak, which recomputing reaches again.
+            workspace_bytes = max(call.backward_bytes, call.forward_bytes)
+            inputs = [*incoming, *self.roots[index], self.storages[index][SAVED]]
+            name = f"the backward pass of uncaptured code at {call.where}"
+            self.mark(name, inputs, gradients, workspace_bytes, 2 * call.seconds)
+        for flow, gradient in zip(call.flows, gradients, strict=True):
+            self.send(index, flow, gradient)
+
+    def target_bytes(self, target: int) -> int:
+        return self.sizes[target] if target >= 0 else self.trace.outside_bytes[~target]
+
+    def send(self, index: int, flow: Flow, gradient: int) -> None:
+        """Autograd pads a gradient, sums it with others, and adds it to an existing `.grad`."""
+        target, nbytes = flow.target, self.target_bytes(flow.target)
+        self.mark("handing over a gradient", [gradient])
+        if not flow.is_whole:
+            view, gradient = gradient, self.storage(nbytes)
+            self.mark("the gradient of a view", [view], [gradient], nbytes)
+        if target in self.pending:
+            terms, gradient = [gradient, self.pending[target]], self.storage(nbytes)
+            self.mark("a sum of gradients", terms, [gradient])
+        self.pending[target] = gradient
+        if ~target in self.scenario.accumulating and self.first_user[target] == index:
+            del self.pending[target]
+
+
+def _flows(call: GraphCall | StretchCall) -> Iterable[Flow]:
+    return call.flows if isinstance(call, StretchCall) else (flow for _, flow in call.flows)
+
+
+def _with_missing(joint: Joint, backward: Iterable[Op], held: frozenset[int]) -> Iterator[Op]:
+    """The backward pass, with each forward operator that it lacks just before its first reader."""
+    writers = {value: k for k, op in enumerate(joint.forward) for value in op.writes}
+    present = set(held).union(joint.tangents.values())
+    for op in backward:
+        missing, queue = set(), list(op.reads)
+        while queue:
+            value = queue.pop()
+            if value in present:
+                continue
+            if value not in writers or joint.forward[writers[value]].rerun is Rerun.NEVER:
+                raise ChangedRootError
+            missing.add(writers[value])
+            present.update(joint.forward[writers[value]].writes)
+            queue += joint.forward[writers[value]].reads
+        yield from (joint.forward[k] for k in sorted(missing))
+        yield op
+        present.update(op.writes)
