@@ -91,6 +91,10 @@ def touches_no_data(target: Any) -> bool:
     return is_query or is_view(target) or torch.Tag.inplace_view in target.tags
 
 
+def returns_list(target: Any) -> bool:
+    return is_operator(target) and isinstance(target._schema.returns[0].type, torch.ListType)
+
+
 def is_mutating(target: Any) -> bool:
     return bool(target._schema.is_mutable)
 

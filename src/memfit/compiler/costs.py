@@ -8,7 +8,7 @@ import torch
 
 from memfit._torch import meter
 from memfit._torch.modes import without_autocast, without_modes
-from memfit._torch.tensors import is_operator, name_of
+from memfit._torch.tensors import is_mutating, is_operator, name_of
 from memfit.compiler import estimates, kernels
 from memfit.compiler.execute import State, generator_state, run_of, set_generator_state
 from memfit.compiler.ir import Layout, Op, Ref, Value, allocated_bytes, mapped
@@ -74,19 +74,18 @@ class Costs:
     def _probe(
         self, key: str, op: Op, values: Sequence[Value], room_bytes: int
     ) -> Measurement | None:
-        if key in self._unmeasurable or kernels.is_foreign(op.target) or not op.writes:
+        is_assertion = not op.writes and not is_mutating(op.target)
+        if key in self._unmeasurable or kernels.is_foreign(op.target) or is_assertion:
             return None
-        stand_in = _on_own_inputs(op, len(values))
-        layouts = [ref.layout for ref in op.refs]
-        operands = [*(Value(it, it.span_bytes) for it in set(layouts)), *(values[v] for v in op.writes)]
+        stand_in, inputs = _on_own_inputs(op, len(values))
+        operands = [*inputs.values(), *(values[value] for value in op.writes)]
         if sum(map(self.size, operands)) + estimates.workspace_bytes(op, values) > room_bytes:
             return None
         run = run_of(stand_in, values, op.target, op.writes)
         draws = generator_state(op.draws_on) if op.draws_on else None
         try:
             with without_modes(), without_autocast(), torch.no_grad():
-                filled = {layout: _filled(layout) for layout in layouts}
-                state = State({ref.value: filled[ref.layout] for ref in stand_in.refs})
+                state = State({number: _filled(value.layout) for number, value in inputs.items()})
                 _, peak_bytes = meter.metered_aside(self.device, lambda: run(state))
                 seconds = self._time(lambda: run(state)) if self._timed else None
         except Exception:  # Stand-in inputs do not suit every operator.
@@ -135,16 +134,23 @@ def _signature(op: Op, values: Sequence[Value]) -> str:
     return f"{name}{mapped(torch.Generator, type, arguments)} -> {outputs}"
 
 
-def _on_own_inputs(op: Op, first_free: int) -> Op:
-    """`op` reading a whole tensor for each of its views, and drawing from no user's generator."""
-    numbers = {ref: first_free + k for k, ref in enumerate(op.refs)}
-    args, kwargs = mapped(Ref, lambda ref: Ref(numbers[ref], ref.layout), (op.args, op.kwargs))
+def _on_own_inputs(op: Op, first_free: int) -> tuple[Op, dict[int, Value]]:
+    """`op` on new inputs that just cover its views, and drawing from no generator of the user's."""
+    groups: dict[tuple[int, torch.dtype], list[Ref]] = {}
+    for ref in op.refs:
+        groups.setdefault((ref.value, ref.layout.dtype), []).append(ref)
+    inputs, moved = {}, {}
+    for number, refs in enumerate(groups.values(), first_free):
+        start = min(ref.offset_bytes for ref in refs)
+        nbytes = max(ref.offset_bytes + ref.layout.span_bytes for ref in refs) - start
+        flat = refs[0].layout._replace(shape=(nbytes // refs[0].layout.dtype.itemsize,), stride=(1,))
+        inputs[number] = Value(flat, nbytes)
+        moved |= {ref: Ref(number, ref.layout, ref.offset_bytes - start, False) for ref in refs}
+    args, kwargs = mapped(Ref, moved.__getitem__, (op.args, op.kwargs))
     args, kwargs = mapped(torch.Generator, lambda own: own.clone_state(), (args, kwargs))
-    return Op(op.target, args, kwargs, op.outputs)
+    return Op(op.target, args, kwargs, op.outputs), inputs
 
 
 def _filled(layout: Layout) -> torch.Tensor:
     """Zero is a valid index, and a half a valid probability, root and divisor."""
-    filler = 0.5 if layout.dtype.is_floating_point or layout.dtype.is_complex else 0
-    flat = torch.full((layout.span,), filler, dtype=layout.dtype, device=layout.device)
-    return flat.as_strided(layout.shape, layout.stride)
+    return layout.empty().fill_(0.5 if layout.dtype.is_floating_point else 0)

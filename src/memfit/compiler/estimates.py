@@ -77,8 +77,8 @@ def seconds(op: Op, values: Sequence[Value]) -> float:
 def _flops(name: str, op: Op, outputs: Sequence[Layout]) -> float:
     shapes = [ref.layout.shape for ref in op.refs]
     if name in _PRODUCTS:
-        left = shapes[1] if name in ("addmm", "baddbmm") else shapes[0]
-        return 2 * outputs[0].numel * left[-1]
+        left, right = shapes[1:3] if name in ("addmm", "baddbmm") else shapes[:2]
+        return 2 * math.prod(left) * right[-1]
     if name == "convolution":
         per_filter = math.prod(shapes[0]) if op.args[6] else outputs[0].numel
         return 2 * per_filter * math.prod(shapes[1][1:])

@@ -46,7 +46,7 @@ class Run:
                 result = self.call(*args, **kwargs)
         for output, tensor in zip(self.outputs, flat_results(result), strict=False):
             if output is not None:
-                tensors[output[0]] = _as_traced(tensor, output[1])
+                tensors[output[0]] = as_traced(tensor, output[1])
         for value in self.frees:
             del tensors[value]
 
@@ -104,7 +104,7 @@ def resolve(ref: Ref, whole: torch.Tensor) -> torch.Tensor:
     return other.set_(whole.untyped_storage(), start_bytes // dtype.itemsize, shape, stride)
 
 
-def _as_traced(tensor: Any, value: Value) -> Any:
+def as_traced(tensor: Any, value: Value) -> Any:
     """Views are taken by traced strides, so a kernel that chose others must be overruled."""
     layout = value.layout
     if tensor is None or tensor.stride() == layout.stride or tensor.shape != layout.shape:
