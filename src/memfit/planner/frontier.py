@@ -1,7 +1,7 @@
 """The trade between peak memory and extra time, for one graph."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -68,6 +68,13 @@ class Frontier:
             if not kept or point.extra_seconds < kept[-1].extra_seconds:
                 kept.append(point)
         return kept[::-1]
+
+    def offer(self, order: Sequence[int]) -> None:
+        """Adds an order that was found for a similar graph, if it goes lower than the search did."""
+        self._descend(None)
+        array = np.array(order, np.int64)
+        if self._peak_bytes(array) < self._found[-1][0].peak_bytes:
+            self._add(array)
 
     def _descend(self, progress: Progress | None) -> None:
         step_seconds = self.graph.cost_seconds

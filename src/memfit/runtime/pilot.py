@@ -12,7 +12,6 @@ import torch
 from memfit.compiler.costs import Costs
 from memfit.compiler.ir import allocated_bytes
 from memfit.compiler.joint import Joint
-from memfit.planner.graph import Schedule
 from memfit.runtime import census
 from memfit.runtime.budget import Budget, available_bytes
 from memfit.runtime.ledger import Ledger
@@ -57,14 +56,17 @@ class Ground:
 
 @dataclass(frozen=True)
 class Floor:
-    min_bytes: int
-    """Enough for a loop that keeps its outputs and accumulates gradients."""
     problem: Problem
-    schedule: Schedule
+    base_bytes: int
     gradient_bytes: int
-    """Accumulated gradients, which are not in `problem`."""
-    forward_bytes: int | None
-    """The peak of a first, lean forward pass, if that and not the schedule makes the floor."""
+    """Accumulated gradients that do not exist yet, and are not in `problem`."""
+    forward_bytes: int
+    """The peak of a first, lean forward pass and its loss; 0 where there is none."""
+
+    @property
+    def peak_bytes(self) -> int:
+        own_bytes = max(self.forward_bytes, self.problem.leanest.peak_bytes)
+        return self.base_bytes + self.gradient_bytes + own_bytes
 
 
 @dataclass(frozen=True)
@@ -120,12 +122,13 @@ class Pilot:
     ) -> int:
         if self.budget.ratio is None:
             return self.limit_bytes(ground)
-        unfitted = self.scheduler.problem(trace, scenario, UNLIMITED).frontier.unfitted_bytes
-        unfitted += ground.base_bytes + ground.reserve_bytes
-        if self.budget.ratio == 1 and lean_bytes is None:
-            return unfitted
-        floor_bytes = self.floor(trace, ground, UNLIMITED, lean_bytes).min_bytes
-        return floor_bytes + int(self.budget.ratio * max(unfitted - floor_bytes, 0) + 0.5)
+        problem = self.scheduler.problem(trace, scenario, UNLIMITED)
+        highest = lowest = ground.base_bytes + problem.frontier.unfitted_bytes
+        if self.budget.ratio < 1:
+            lowest = ground.base_bytes + problem.leanest.peak_bytes
+        if lean_bytes is not None:
+            lowest = max(lowest, self.floor(trace, scenario, ground, UNLIMITED, lean_bytes).peak_bytes)
+        return lowest + round(self.budget.ratio * max(highest - lowest, 0)) + ground.reserve_bytes
 
     def remember(self, signature: object, trace: Trace, lean_bytes: int | None) -> None:
         self.traces[signature] = trace, lean_bytes
@@ -159,26 +162,35 @@ class Pilot:
         return [dataclasses.replace(scenario, kept=kept) for kept in dict.fromkeys([trace.returned, small])]
 
     def floor(
-        self, trace: Trace, ground: Ground, probe_bytes: int, lean_bytes: int | None
+        self, trace: Trace, scenario: Scenario, ground: Ground, probe_bytes: int, lean_bytes: int | None
     ) -> Floor:
         """`lean_bytes` is given for a step whose first forward pass has to run without a plan."""
+        leaves = trace.leaves()
+        absent = (k for k in scenario.accumulating if leaves[k].grad is None)
+        gradient_bytes = sum(trace.outside_bytes[k] for k in absent)
+        if lean_bytes is None:
+            problem = self.scheduler.problem(trace, scenario, probe_bytes)
+            return Floor(problem, ground.base_bytes, gradient_bytes, 0)
+        late = dataclasses.replace(scenario, stale_bytes=0)
+        problem = self.scheduler.problem(trace, late, probe_bytes, lean_resume(trace))
+        forward_bytes = max(lean_bytes + scenario.stale_bytes, turn_bytes(problem))
+        return Floor(problem, ground.base_bytes, gradient_bytes, forward_bytes)
+
+    def cautious_floor(self, trace: Trace, ground: Ground, probe_bytes: int, lean_bytes: int | None) -> Floor:
+        """For a loop that accumulates gradients, and keeps its outputs until the next are there."""
         now = self.scenarios(trace, ground)[0]
-        returned_bytes = sum(trace.slots[slot].nbytes for slot in trace.returned)
-        leaves = frozenset(trace.leaves())
-        gradient_bytes = sum(trace.outside_bytes[k] for k in leaves - now.accumulating)
-        stale_bytes = max(returned_bytes * (returned_bytes > _SMALL_BYTES), now.stale_bytes)
+        returned_bytes = sum(trace.slots[slot].nbytes for slot in trace.returned - small_slots(trace))
         cautious = dataclasses.replace(
-            now, kept=trace.returned, accumulating=leaves, stale_bytes=stale_bytes
+            now,
+            kept=trace.returned,
+            accumulating=frozenset(trace.leaves()),
+            stale_bytes=max(returned_bytes, now.stale_bytes),
         )
-        resume = None if lean_bytes is None else lean_resume(trace)
-        problem = self.scheduler.problem(trace, cautious, probe_bytes, resume)
-        schedule, forward_bytes = problem.leanest, None
-        if lean_bytes is not None:
-            forward_bytes = max(lean_bytes + stale_bytes, turn_bytes(problem))
-            forward_bytes = forward_bytes if forward_bytes > schedule.peak_bytes else None
-        total = ground.base_bytes + gradient_bytes + (forward_bytes or schedule.peak_bytes)
-        min_bytes = int(total * (1 + _HEADROOM)) + ground.reserve_bytes + _MARGIN_BYTES
-        return Floor(min_bytes, problem, schedule, gradient_bytes, forward_bytes)
+        return self.floor(trace, cautious, ground, probe_bytes, lean_bytes)
+
+
+def budget_for(floor: Floor, ground: Ground) -> int:
+    return int(floor.peak_bytes * (1 + _HEADROOM)) + ground.reserve_bytes + _MARGIN_BYTES
 
 
 def small_slots(trace: Trace) -> frozenset[int]:

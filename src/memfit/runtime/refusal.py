@@ -10,7 +10,7 @@ from memfit.compiler.ir import Op
 from memfit.errors import BudgetError
 from memfit.planner.verify import verify
 from memfit.runtime.describe import ModuleNames
-from memfit.runtime.pilot import Floor, Ground
+from memfit.runtime.pilot import Floor, Ground, budget_for
 from memfit.runtime.rehearsal import Rehearsal
 from memfit.runtime.step import Step
 from memfit.runtime.step_graph import OPTIMIZER
@@ -41,11 +41,24 @@ def explain(
     margin: float = 0.0,
 ) -> BudgetError:
     probe_bytes = 0 if ran_out or margin else step.probe_bytes
-    floor = step.pilot.floor(trace, step.ground, probe_bytes, lean_bytes)
-    min_bytes = floor.min_bytes + int(margin * (floor.min_bytes - step.ground.base_bytes))
-    is_measured = floor.problem.step.is_measured and not step.ground.optimizer.is_estimate
-    parts = [*_resident(modules, step.ground), *_at_peak(modules, floor)]
-    return _error(step, min_bytes, bool(margin) or not is_measured, parts, ran_out)
+    pilot, ground = step.pilot, step.ground
+
+    def budget(floor: Floor) -> int:
+        nbytes = budget_for(floor, ground)
+        return nbytes + int(margin * (nbytes - ground.base_bytes))
+
+    floor = pilot.cautious_floor(trace, ground, probe_bytes, lean_bytes)
+    frugal = pilot.floor(trace, pilot.scenarios(trace, ground)[-1], ground, probe_bytes, lean_bytes)
+    frugal.problem.learn_from(floor.problem)
+    is_measured = floor.problem.step.is_measured and not ground.optimizer.is_estimate
+    parts = [*_resident(modules, ground), *_at_peak(modules, floor)]
+    advice = _ADVICE
+    if step.budget_bytes < budget(frugal) < 0.98 * budget(floor) and not ran_out:
+        advice = (
+            "That allows for accumulating gradients and for keeping the outputs. Without either, "
+            f"{format_size(budget(frugal))} is enough.\n{advice}"
+        )
+    return _error(step, budget(floor), bool(margin) or not is_measured, parts, ran_out, advice)
 
 
 def estimate(
@@ -85,7 +98,7 @@ def _extrapolated(trace: Trace, lean_bytes: int, trained_bytes: int) -> int:
 
 
 def _error(
-    step: Step, min_bytes: int, is_estimate: bool, parts: list[tuple[int, str]], ran_out: str | None
+    step: Step, min_bytes: int, is_estimate: bool, parts: list[tuple[int, str]], ran_out: str | None, advice: str = _ADVICE
 ) -> BudgetError:
     is_ratio = step.pilot.budget.ratio is not None
     budget = "its budget" if is_ratio else f"a budget of {format_size(step.budget_bytes)}"
@@ -103,7 +116,7 @@ def _error(
     rows = [f"  {format_size(n):>11}  {what}" for n, what in [*parts, (rest, "margin")] if n > 0]
     kind = "an estimate that errs high" if is_estimate else "measured"
     need = f"It needs {format_size(min_bytes)} (min_bytes={min_bytes}, {kind}):"
-    return BudgetError("\n".join([headline, need, *rows, _ADVICE]), min_bytes, is_estimate)
+    return BudgetError("\n".join([headline, need, *rows, advice]), min_bytes, is_estimate)
 
 
 def _requested_bytes(message: str) -> int:
@@ -124,11 +137,12 @@ def _resident(modules: Sequence[nn.Module], ground: Ground) -> list[tuple[int, s
 
 def _at_peak(modules: Sequence[nn.Module], floor: Floor) -> list[tuple[int, str]]:
     gradients = (floor.gradient_bytes, "gradients")
-    if floor.forward_bytes is not None:
+    schedule = floor.problem.leanest
+    if floor.forward_bytes > schedule.peak_bytes:
         return [gradients, (floor.forward_bytes, "the first forward pass, and a loss outside the model")]
     step = floor.problem.step
-    peaks = [moment.peak_bytes for moment in verify(step.graph, floor.schedule)]
-    index = floor.schedule.order[peaks.index(floor.schedule.peak_bytes)]
+    peaks = [moment.peak_bytes for moment in verify(step.graph, schedule)]
+    index = schedule.order[peaks.index(schedule.peak_bytes)]
     op, owner = step.graph.operators[index], step.owners.get(index)
     name, own_bytes = op.name, op.workspace_bytes
     if name != OPTIMIZER:
@@ -136,6 +150,6 @@ def _at_peak(modules: Sequence[nn.Module], floor: Floor) -> list[tuple[int, str]
     if owner and isinstance(owner.item, Op):
         where = ModuleNames(modules).of(owner.item)
         name = f"the operator {name} in {where}, with its inputs, outputs and workspace"
-    own_bytes = min(own_bytes, floor.schedule.peak_bytes)
-    held = (floor.schedule.peak_bytes - own_bytes, "activations and outputs that are held meanwhile")
+    own_bytes = min(own_bytes, schedule.peak_bytes)
+    held = (schedule.peak_bytes - own_bytes, "activations and outputs that are held meanwhile")
     return [gradients, (own_bytes, name), held]

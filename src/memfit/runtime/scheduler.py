@@ -41,15 +41,29 @@ class Problem:
         self.frontier = Frontier(step.graph)
         self.choice: Choice | None = None
         self.chosen_for_bytes = -1
+        self._leanest: Schedule | None = None
 
     def schedule(self, room_bytes: int) -> Schedule | None:
         with progress("Planning") as show:
             return self.frontier.schedule(room_bytes, lambda n: show(f"down to {format_size(n)}"))
 
-    @functools.cached_property
+    def fits(self, room_bytes: int) -> bool:
+        return self.frontier.unfitted_bytes <= room_bytes or self.leanest.peak_bytes <= room_bytes
+
+    @property
     def leanest(self) -> Schedule:
-        self.schedule(-1)
-        return self.frontier.leanest()
+        if self._leanest is None:
+            self.schedule(-1)
+            self._leanest = self.frontier.leanest()
+        return self._leanest
+
+    def learn_from(self, other: "Problem") -> None:
+        """A schedule for the same operators is valid here too, whatever else is alive."""
+        if other is not self and other.step.owners == self.step.owners:
+            same = (other.trace, other.resume) == (self.trace, self.resume)
+            if same and len(other.step.graph.operators) == len(self.step.graph.operators):
+                self.frontier.offer(other.leanest.order)
+                self._leanest = None
 
 
 class Scheduler:
@@ -79,15 +93,14 @@ class Scheduler:
 
     def choose(
         self, problem: Problem, room_bytes: int, probe_bytes: int, may_compile: bool = True
-    ) -> Choice | None:
-        """`room_bytes` is the budget less all that the step's graph leaves out."""
+    ) -> Choice:
+        """For a problem that fits `room_bytes`: the budget less all that its graph leaves out."""
         may_compile &= self._inductor is not None
         last = problem.choice if problem.choice and problem.choice.is_compiled >= may_compile else None
         if last and last.peak_bytes <= room_bytes <= problem.chosen_for_bytes:
             return last
         schedule = problem.schedule(room_bytes)
-        if schedule is None:
-            return None
+        assert schedule is not None
         problem.chosen_for_bytes = room_bytes
         step = problem.step
         if last and last.peak_bytes <= room_bytes:

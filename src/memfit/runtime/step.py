@@ -19,10 +19,10 @@ from memfit.runtime import census
 from memfit.runtime.graph_run import GraphRun, changed_in_place
 from memfit.runtime.ledger import Ledger
 from memfit.runtime.observer import Observer
-from memfit.runtime.pilot import Habits, Latest, Pilot, lean_resume, small_slots, turn_bytes
+from memfit.runtime.pilot import Habits, Latest, Pilot, small_slots
 from memfit.runtime.programs import CallPlan
 from memfit.runtime.rollback import Journal
-from memfit.runtime.scheduler import Choice
+from memfit.runtime.scheduler import Choice, Problem
 from memfit.runtime.step_graph import SAVED, ChangedRootError
 from memfit.runtime.stretch import Stretch, StretchWriter
 from memfit.runtime.trace import GraphCall, Resume, Scenario, StretchCall, Trace
@@ -149,9 +149,19 @@ class Step:
         scheduler, scenarios = self.pilot.scheduler, self._scenarios(trace)
         for scenario in scenarios if self.room_bytes > 0 else ():
             problem = scheduler.problem(trace, scenario, self.probe_bytes)
-            if choice := scheduler.choose(problem, self.room_bytes, self.probe_bytes):
-                return choice
+            if self._can_fit(problem, is_last_hope=scenario is scenarios[-1]):
+                return scheduler.choose(problem, self.room_bytes, self.probe_bytes)
         return None
+
+    def _can_fit(self, problem: Problem, is_last_hope: bool) -> bool:
+        if problem.fits(self.room_bytes):
+            return True
+        if is_last_hope:
+            # The search is a heuristic, and `min_bytes` came from another graph. Keep its promise.
+            lean_bytes = None if problem.resume is None else 0
+            floor = self.pilot.cautious_floor(problem.trace, self.ground, self.probe_bytes, lean_bytes)
+            problem.learn_from(floor.problem)
+        return problem.fits(self.room_bytes)
 
     def _scenarios(self, trace: Trace) -> list[Scenario]:
         """Also settles the budget, which as a ratio depends on the trace."""
@@ -181,12 +191,12 @@ class Step:
             raise OverBudget
 
     def _check_lean_backward(self, trace: Trace) -> Scenario:
-        scheduler, scenarios = self.pilot.scheduler, self._scenarios(trace)
+        scenarios = self._scenarios(trace)
         for _ in range(2):
             for scenario in scenarios:
-                late = dataclasses.replace(scenario, stale_bytes=0)
-                problem = scheduler.problem(trace, late, self.probe_bytes, lean_resume(trace))
-                if turn_bytes(problem) <= self.room_bytes and problem.schedule(self.room_bytes):
+                floor = self.pilot.floor(trace, scenario, self.ground, self.probe_bytes, self.lean_bytes)
+                is_last = scenario is scenarios[-1]
+                if floor.forward_bytes <= self.room_bytes and self._can_fit(floor.problem, is_last):
                     return scenario
             if not self._make_room():
                 break
@@ -284,14 +294,17 @@ class Step:
             except ChangedRootError:
                 raise changed_in_place() from None
             may_compile = self.signature in self.pilot.proven
-            self._choice = scheduler.choose(problem, self.room_bytes, self.probe_bytes, may_compile)
-            if self._choice:
+            if attempt and self.pilot.budget.ratio is not None:
+                self.budget_bytes += max(problem.leanest.peak_bytes - self.room_bytes, 0)
+            if self._can_fit(problem, is_last_hope=attempt > 0):
+                self._choice = scheduler.choose(problem, self.room_bytes, self.probe_bytes, may_compile)
                 self._slack_bytes = self.room_bytes - self._choice.backward_bytes
                 self._warn_of_unforeseen_loss(self._choice)
                 return self._choice
             self.observer.shed()
             if attempt and not self._make_room():
                 break
+        self._choice = None
         self.pilot.learn(self.trace, Habits(scenario.kept, scenario.tangents, scenario.retained))
         raise self._explain(self, None)
 
