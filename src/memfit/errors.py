@@ -23,5 +23,9 @@ class BudgetWarning(UserWarning):
     """The budget leaves something out, or could not be kept."""
 
 
+class UsageError(Exception):
+    """The command was given something that it cannot use."""
+
+
 class InvalidScheduleError(RuntimeError):
     """The verifier refused a schedule, so it did not run. This is a bug in memfit."""

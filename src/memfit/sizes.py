@@ -15,7 +15,9 @@ def parse_size(text: str) -> int:
         raise ValueError(f'{text!r} is not a size such as "8GiB", "8 GB" or "1.5G".{hint}')
     number, prefix, binary, suffix = match.groups()
     if not prefix and not suffix:
-        raise ValueError(f'{text!r} has no unit. Write "{number}GiB", "{number}MiB" or "{number}B".')
+        raise ValueError(
+            f'{text!r} has no unit. Write "{number}GiB", "{number}MiB" or "{number}B".'
+        )
     base = 1000 if suffix and not binary else 1024
     power = " kmgt".index(prefix.lower() or " ")
     return int(Fraction(number) * base**power)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._functorch.config
+import torch._inductor.config
 from torch import fx, nn
 from torch._C import DispatchKey
 from torch._dynamo.exc import RestartAnalysis
@@ -18,6 +19,9 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
+
+ModulePath = tuple[tuple[int, str], ...]
+"""The `id` and class name of each module that code is in, from the outermost."""
 
 _ENTRY = "memfit_step"
 _entry_numbers = itertools.count()
@@ -64,6 +68,8 @@ class Captured:
     gradients: dict[int, fx.Node]
     """By input."""
     leaves_grad_enabled: bool | None
+    owner: ModulePath
+    """The module whose method the graph comes from, if there is one."""
     metadata: Any
     """AOTAutograd's `ViewAndMutationMeta`."""
 
@@ -109,7 +115,9 @@ def trace_joint(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Capture
     try:
         # People leave autocast before they call backward().
         settings = torch._functorch.config.patch(backward_pass_autocast="off")
-        with settings, _native_upsampling(), contextlib.ExitStack() as stack:
+        # Otherwise a draw that nothing reads is dropped, and all later draws differ from eager's.
+        draws = torch._inductor.config.patch(fallback_random=True)
+        with settings, draws, _native_upsampling(), contextlib.ExitStack() as stack:
             joint = aot_export_joint_with_descriptors(stack, graph, tuple(example_inputs))
     except RestartAnalysis:
         raise
@@ -157,9 +165,7 @@ def _describe(graph: Any, metadata: Any, input_count: int) -> Captured:
         elif role is not None:
             forward[role] = node
     order = list(forward)
-    tangents = {
-        order.index(node.meta["desc"].output): node for node in placeholders[input_count:]
-    }
+    tangents = {order.index(node.meta["desc"].output): node for node in placeholders[input_count:]}
     return Captured(
         graph=graph,
         inputs=tuple(placeholders[:input_count]),
@@ -168,6 +174,7 @@ def _describe(graph: Any, metadata: Any, input_count: int) -> Captured:
         tangents=tangents,
         gradients=gradients,
         leaves_grad_enabled=metadata.grad_enabled_mutation,
+        owner=_frame_owner(),
         metadata=metadata,
     )
 
@@ -203,14 +210,18 @@ def is_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
-def module_of(node: fx.Node) -> tuple[int, str] | None:
-    """The `id` and class name of the innermost module that a node came from."""
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    if not stack:
-        return None
-    key, (_, kind) = next(reversed(stack.items()))
-    number = key.partition("@")[0]
-    return int(number) if number.isdigit() else 0, getattr(kind, "__name__", str(kind))
+def _frame_owner() -> ModulePath:
+    owner = InstructionTranslator.current_tx().f_locals.get("self")
+    return ((id(owner), type(owner).__name__),) if isinstance(owner, nn.Module) else ()
+
+
+def modules_of(node: fx.Node) -> ModulePath:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    entries = ((key.partition("@")[0], kind) for key, (_, kind) in stack.items())
+    return tuple(
+        (int(key) if key.isdigit() else 0, getattr(kind, "__name__", str(kind)))
+        for key, kind in entries
+    )
 
 
 def user_memory_ratio() -> float | None:

@@ -71,15 +71,17 @@ class _Skipped:
 
 
 def _rehearsal_of(output: Any) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
-    path = next(m.__file__ for m in PyCodeCache.modules if getattr(m, "key", None) == output.cache_key)
+    path = next(
+        m.__file__ for m in PyCodeCache.modules if getattr(m, "key", None) == output.cache_key
+    )
     call = next(m.call for m in PyCodeCache.modules if m.__file__ == path)
     scope = dict(call.__globals__)
     scope |= {name: _Skipped() for name in scope if name.startswith((*_KERNEL_PREFIXES, "assert_"))}
     scope["reinterpret_tensor"] = _reinterpreted
     scope["copy_if_misaligned"] = scope["copy_misaligned"] = lambda tensor: tensor
     for kind in ("cpu", "cuda"):
-        scope[f"empty_strided_{kind}"] = lambda shape, stride, dtype, kind=kind: torch.empty_strided(
-            shape, stride, dtype=dtype, device=kind
+        scope[f"empty_strided_{kind}"] = lambda shape, stride, dtype, kind=kind: (
+            torch.empty_strided(shape, stride, dtype=dtype, device=kind)
         )
     return types.FunctionType(call.__code__, scope)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from memfit._torch import meter
-from memfit._torch.modes import without_autocast, without_modes
+from memfit._torch.modes import is_rehearsal, without_autocast, without_modes
 from memfit._torch.tensors import is_mutating, is_operator, name_of
 from memfit.compiler import estimates, kernels
 from memfit.compiler.execute import State, generator_state, run_of, set_generator_state
@@ -62,14 +62,19 @@ class Costs:
         """The operator, measured on its first real run: a probe would repeat its effects."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not self.is_unknown(op, values):
+            if is_rehearsal() or not self.is_unknown(op, values):
                 return op.target(*args, **kwargs)
             result, peak_bytes = meter.metered(self.device, lambda: op.target(*args, **kwargs))
-            self._record(_signature(op, values), op, values, peak_bytes, None)
-            self.revision += 1
+            self.saw(op, values, peak_bytes)
             return result
 
         return call
+
+    def saw(self, op: Op, values: Sequence[Value], peak_bytes: int | None) -> None:
+        """Takes note of a custom operator's real run."""
+        if self.is_unknown(op, values):
+            self._record(_signature(op, values), op, values, peak_bytes, None)
+            self.revision += 1
 
     def _probe(
         self, key: str, op: Op, values: Sequence[Value], room_bytes: int
@@ -96,13 +101,20 @@ class Costs:
         return self._record(key, op, values, peak_bytes, seconds)
 
     def _record(
-        self, key: str, op: Op, values: Sequence[Value], peak_bytes: int | None, seconds: float | None
+        self,
+        key: str,
+        op: Op,
+        values: Sequence[Value],
+        peak_bytes: int | None,
+        seconds: float | None,
     ) -> Measurement | None:
         if peak_bytes is None:
             self._unmeasurable.add(key)
             return None
         output_bytes = sum(values[v].nbytes for v in op.writes if self.size(values[v]))
-        found = Measurement(allocated_bytes(max(peak_bytes - output_bytes, 0), self.device), seconds)
+        found = Measurement(
+            allocated_bytes(max(peak_bytes - output_bytes, 0), self.device), seconds
+        )
         self._measurements.put(key, found)
         return found
 
@@ -110,16 +122,17 @@ class Costs:
         """The best of three runs, or of one if that is long enough to trust."""
         times: list[float] = []
         while len(times) < 3 and sum(times) < 0.05:
-            self._synchronize()
-            start = time.perf_counter()
-            call()
-            self._synchronize()
-            times.append(time.perf_counter() - start)
+            times.append(seconds_of(self.device, call))
         return min(times)
 
-    def _synchronize(self) -> None:
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
+
+def seconds_of(device: torch.device, call: Callable[[], object]) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait(device)
+    start = time.perf_counter()
+    call()
+    wait(device)
+    return time.perf_counter() - start
 
 
 def _signature(op: Op, values: Sequence[Value]) -> str:
@@ -143,7 +156,9 @@ def _on_own_inputs(op: Op, first_free: int) -> tuple[Op, dict[int, Value]]:
     for number, refs in enumerate(groups.values(), first_free):
         start = min(ref.offset_bytes for ref in refs)
         nbytes = max(ref.offset_bytes + ref.layout.span_bytes for ref in refs) - start
-        flat = refs[0].layout._replace(shape=(nbytes // refs[0].layout.dtype.itemsize,), stride=(1,))
+        flat = refs[0].layout._replace(
+            shape=(nbytes // refs[0].layout.dtype.itemsize,), stride=(1,)
+        )
         inputs[number] = Value(flat, nbytes)
         moved |= {ref: Ref(number, ref.layout, ref.offset_bytes - start, False) for ref in refs}
     args, kwargs = mapped(Ref, moved.__getitem__, (op.args, op.kwargs))

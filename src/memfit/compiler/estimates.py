@@ -12,7 +12,7 @@ import torch
 
 from memfit._torch.tensors import name_of
 from memfit.compiler import kernels
-from memfit.compiler.ir import Layout, Op, Ref, Value, allocated_bytes
+from memfit.compiler.ir import Layout, Op, Value, allocated_bytes
 
 
 class _Rates(NamedTuple):
@@ -31,7 +31,7 @@ _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_int_mm"}
 _SPECIAL = ("exp", "log", "softmax", "tanh", "gelu", "silu", "sigmoid", "erf", "sin", "cos")
 _WINDOWED = ("batch_norm", "pool", "upsample", "index")
 _NO_WORKSPACE = frozenset(
-    """_to_copy apply_mask arange cat clone constant_pad_nd copy copy_ dropout_mask empty
+    """_to_copy apply_mask arange cat clone constant_pad_nd copy copy_ empty
     empty_like empty_strided expand_copy fill fill_ full full_like lift_fresh_copy new_empty
     new_empty_strided new_full new_ones new_zeros ones ones_like relayout scalar_tensor
     select_backward select_scatter slice_backward slice_scatter snapshot stack zero_ zeros
@@ -48,6 +48,10 @@ _PACKS_INPUTS = frozenset(
     max_pool2d_with_indices max_pool2d_with_indices_backward native_batch_norm native_group_norm
     native_group_norm_backward native_layer_norm native_layer_norm_backward nll_loss_backward
     nll_loss_forward""".split()  # noqa: SIM905
+)
+_ONE_BACKWARD_KERNEL = frozenset(
+    """_to_copy add cat clone convolution copy gelu mean mul neg relu sigmoid silu stack sub sum
+    tanh""".split()  # noqa: SIM905
 )
 _CHANNEL_BLOCK = 16
 _SCALARS_BYTES = 256
@@ -141,18 +145,56 @@ def _family_bytes(name: str, op: Op, inputs: list[Layout], outputs: list[Layout]
         sorted_copy = 3 * dense(inputs) * (every[0].device.type != "cpu" and "embedding" in name)
         return unpacked * 2 + statistics + rows + sorted_copy + 2 * dense(outputs) * is_half
     if name == "native_batch_norm_backward":
-        return 2 * unpacked + dense(outputs) * (3 if is_half else 1) + _per_thread(dense(inputs[2:]))
+        return (
+            2 * unpacked + dense(outputs) * (3 if is_half else 1) + _per_thread(dense(inputs[2:]))
+        )
     if name in ("_safe_softmax", "native_dropout_backward", "mse_loss"):
         copies = (2 if name == "mse_loss" else 1) + 2 * is_half
         return unpacked + inputs[0].dense_bytes * copies + inputs[0].dense_bytes // 8
     if name.startswith("_scaled_dot_product"):
         tiles = _per_thread(2 * 256 * (512 + inputs[0].shape[-1]) * 4)
         return tiles + dense(inputs[:1]) + dense(outputs) * (3 if is_half else 1)
+    if name in ("bernoulli", "bernoulli_"):
+        # With MKL the CPU draws into 32-bit integers. Another layout takes one more copy.
+        return outputs[0].numel * 4 + dense(outputs) if outputs else inputs[0].numel * 4
+    if "_rnn" in name and outputs:
+        return 6 * _rnn_layers(outputs) * outputs[0].dense_bytes + 4 * dense(inputs) + 2**16
     if name.startswith("upsample"):
         return unpacked + dense(every) * (3 if is_half else 1) + _per_thread(2**14)
     if name in ("convolution", "convolution_backward"):
         return unpacked + _convolution_bytes(op, inputs, outputs, is_half)
     return 2 * dense(every) + _per_thread(2**14)
+
+
+def _rnn_layers(outputs: Sequence[Layout]) -> int:
+    return outputs[1].shape[0] if len(outputs[1].shape) == 3 else 1
+
+
+def unseen_saved_bytes(op: Op, values: Sequence[Value]) -> int:
+    """An RNN kernel returns a reserve for its backward pass, which as a fake tensor is empty."""
+    if "_rnn" not in name_of(op.target):
+        return 0
+    outputs = [values[value].layout for value in op.writes]
+    return (
+        20 * _rnn_layers(outputs) * outputs[0].dense_bytes
+        + 5 * op.refs[0].layout.dense_bytes
+        + 2**16
+    )
+
+
+def backward_bytes(op: Op, values: Sequence[Value]) -> int:
+    """What autograd's formula may hold, beyond the gradients of the inputs and outputs."""
+    layouts = [*(ref.layout for ref in op.refs), *(values[value].layout for value in op.writes)]
+    largest = max((it.dense_bytes for it in layouts if it.dtype.is_floating_point), default=0)
+    name = name_of(op.target).removesuffix("_")
+    is_one_kernel = name in _ONE_BACKWARD_KERNEL | _PRODUCTS | _PACKS_INPUTS or "_rnn" in name
+    # A view's gradient is padded to its base, and each gradient may be added to another.
+    padded = (
+        values[ref.value].nbytes
+        for ref in op.refs
+        if ref.layout.dense_bytes < values[ref.value].nbytes
+    )
+    return largest * (1 if is_one_kernel else 4) + 2 * max(padded, default=0)
 
 
 def _is_matrix(layout: Layout) -> bool:

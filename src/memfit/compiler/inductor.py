@@ -62,7 +62,9 @@ class Inductor:
         key = f"{[(node.target, node.args, node.kwargs) for node in graph.nodes]}{inputs}"
         if key not in self._compiled:
             try:
-                self._compiled[key] = compile_graph(graph, lambda: [v.layout.empty() for v in inputs])
+                self._compiled[key] = compile_graph(
+                    graph, lambda: [v.layout.empty() for v in inputs]
+                )
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -94,7 +96,11 @@ class Job:
         return (done, f"Inductor failed on some: {failure}") if failure else (done,)
 
     def compile(
-        self, joint: Joint, program: list[Run | Emit], before_bytes: list[int], show: Callable[[str], None]
+        self,
+        joint: Joint,
+        program: list[Run | Emit],
+        before_bytes: list[int],
+        show: Callable[[str], None],
     ) -> list[Item]:
         self._operators += sum(isinstance(item, Run) for item in program)
 
@@ -156,7 +162,9 @@ class Job:
                     results[at] = as_traced(results[at], output)
         # Later operators may overwrite a result, and the plan counts each at its own size.
         del held
-        is_aliased = any(ref() is not None for ref in given) or len(set(map(storage_key, results))) < len(results)
+        is_aliased = any(ref() is not None for ref in given) or len(
+            set(map(storage_key, results))
+        ) < len(results)
         sizes = zip(results, piece.outputs, strict=True)
         if is_aliased or any(t.untyped_storage().nbytes() > v.nbytes for t, (_, v) in sizes):
             return None
@@ -174,7 +182,9 @@ def _narrowest(program: Sequence[Run | Emit], start: int, stop: int) -> int:
     """Where to cut: near the middle, where the least is lost to fusion."""
     margin = max((stop - start) // 4, 1)
     places = range(start + margin, stop - margin + 1)
-    return min(places, key=lambda at: (isinstance(program[at], Emit), _crossing(program, at, start)))
+    return min(
+        places, key=lambda at: (isinstance(program[at], Emit), _crossing(program, at, start))
+    )
 
 
 def _crossing(program: Sequence[Run | Emit], at: int, start: int) -> int:
@@ -218,7 +228,9 @@ def _as_graph(
         for at, value in enumerate(op.outputs):
             if value is not None:
                 is_one = len(op.outputs) == 1 and not returns_list(op.target)
-                nodes[value] = result if is_one else graph.call_function(operator.getitem, (result, at))
+                nodes[value] = (
+                    result if is_one else graph.call_function(operator.getitem, (result, at))
+                )
                 made[value] = None
         for value in run.frees:
             if value in made:

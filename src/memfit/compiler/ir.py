@@ -123,7 +123,8 @@ class Op:
     draws_on: torch.device | None = None
     """The device whose default generator it advances."""
     is_backward: bool = False
-    module: tuple[int, str] | None = None
+    modules: tuple[tuple[int, str], ...] = ()
+    """The `id` and class name of each module that it is in, from the outermost."""
 
     @functools.cached_property
     def refs(self) -> tuple[Ref, ...]:

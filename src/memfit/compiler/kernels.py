@@ -40,12 +40,13 @@ def zeros(layout: Layout) -> torch.Tensor:
     return layout.empty().zero_()
 
 
-def dropout_mask(layout: Layout, keep: float) -> torch.Tensor:
-    """The draw that dropout makes on the CPU, where drawing costs far more than applying."""
-    return layout.empty().bernoulli_(keep)
+def bernoulli(probability: float, layout: Layout) -> torch.Tensor:
+    return layout.empty().bernoulli_(probability)
 
 
-def apply_mask(tensor: torch.Tensor, mask: torch.Tensor, keep: float, layout: Layout) -> torch.Tensor:
+def apply_mask(
+    tensor: torch.Tensor, mask: torch.Tensor, keep: float, layout: Layout
+) -> torch.Tensor:
     """Dropout's arithmetic on the CPU, to the bit."""
     return layout.empty().copy_(mask).div_(keep).mul_(tensor)
 

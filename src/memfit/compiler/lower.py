@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from memfit._torch import tensors
-from memfit._torch.capture import Captured, NotCapturedError, is_backward, module_of
+from memfit._torch.capture import Captured, NotCapturedError, is_backward, modules_of
 from memfit.compiler import kernels
 from memfit.compiler.ir import Layout, Op, Ref, Value, View, flat_results, leaves, mapped
 from memfit.compiler.joint import Joint
@@ -157,11 +157,11 @@ class _Lowering:
             rerun=rerun if written else Rerun.NEVER,
             draws_on=written[0].layout.device if draws else None,
             is_backward=is_backward(node),
-            module=module_of(node),
+            modules=self.captured.owner + modules_of(node),
         )
         if draws and op.is_backward:
             op = dataclasses.replace(op, rerun=Rerun.NEVER)
-        self.ops += _split_dropout(op, written)
+        self.ops += _as_in_eager(op, written)
         return mapped(torch.SymInt, self.number, result)
 
     def private_gradients(self, inputs: dict[int, int], args: Sequence[Any]) -> dict[int, int]:
@@ -190,7 +190,9 @@ class _Lowering:
         copies, snapshots = {}, []
         for index, value in inputs.items():
             layout = self.values[value].layout
-            is_state = not (args[index].requires_grad or isinstance(args[index], torch.nn.Parameter))
+            is_state = not (
+                args[index].requires_grad or isinstance(args[index], torch.nn.Parameter)
+            )
             at_risk = index in changed or (is_state and layout.span_bytes <= SMALL_BYTES)
             if at_risk and value in read and self.captured.gradients:
                 copies[value] = self.add_value(layout, layout.span_bytes).value
@@ -244,6 +246,14 @@ def _viewed(node: fx.Node) -> fx.Node:
     return node
 
 
+def _as_in_eager(op: Op, written: Sequence[Ref]) -> list[Op]:
+    if op.target is aten.bernoulli.p and op.draws_on and not op.args[0].layout.is_contiguous:
+        # This stands for `bernoulli_`, which fills in the order of its tensor's memory.
+        args = (op.args[1] if len(op.args) > 1 else 0.5, op.args[0].layout.densified())
+        return [dataclasses.replace(op, target=kernels.bernoulli, args=args, kwargs={})]
+    return _split_dropout(op, written)
+
+
 def _split_dropout(op: Op, written: Sequence[Ref]) -> list[Op]:
     """On the CPU, lets a plan keep dropout's mask and recompute only the product."""
     if not written or written[0].layout.device.type != "cpu":
@@ -252,13 +262,15 @@ def _split_dropout(op: Op, written: Sequence[Ref]) -> list[Op]:
     def masked(tensor: Ref, mask: Ref, keep: float) -> Op:
         args = (tensor, mask, keep, written[0].layout)
         outputs = (written[0].value,)
-        return Op(kernels.apply_mask, args, {}, outputs, is_backward=op.is_backward, module=op.module)
+        return Op(
+            kernels.apply_mask, args, {}, outputs, is_backward=op.is_backward, modules=op.modules
+        )
 
     if op.target is aten.native_dropout_backward.default and op.args[2] > 0:
         return [masked(op.args[0], op.args[1], 1 / op.args[2])]
     if op.target is aten.native_dropout.default and op.args[2] is not False and 0 < op.args[1] < 1:
         mask, keep = written[1], 1 - op.args[1]
-        args, outputs = (mask.layout, keep), (mask.value,)
-        draw = dataclasses.replace(op, target=kernels.dropout_mask, args=args, outputs=outputs)
+        args, outputs = (keep, mask.layout), (mask.value,)
+        draw = dataclasses.replace(op, target=kernels.bernoulli, args=args, outputs=outputs)
         return [draw, masked(op.args[0], mask, keep)]
     return [op]

@@ -22,7 +22,9 @@ def as_op(target: Any, args: Any, kwargs: Any, result: Any) -> tuple[Op, list[Va
     given = {storage_key(tensor) for tensor in leaves(torch.Tensor, (args, kwargs))}
     args, kwargs = mapped(torch.Tensor, add, (tuple(args), kwargs))
     outputs = tuple(
-        add(leaf).value if isinstance(leaf, torch.Tensor) and storage_key(leaf) not in given else None
+        add(leaf).value
+        if isinstance(leaf, torch.Tensor) and storage_key(leaf) not in given
+        else None
         for leaf in flat_results(result)
     )
     return Op(target, args, kwargs, outputs), values

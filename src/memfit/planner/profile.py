@@ -58,7 +58,9 @@ def to_arrays(graph: Graph) -> Arrays:
     return Arrays(
         input_start=np.cumsum(ints([0, *map(len, inputs)])),
         inputs=ints(s for storages in inputs for s in storages),
-        may_overwrite=ints(s in op.overwrites for op, own in zip(ops, inputs, strict=True) for s in own),
+        may_overwrite=ints(
+            s in op.overwrites for op, own in zip(ops, inputs, strict=True) for s in own
+        ),
         output_start=np.cumsum(ints([0, *(len(op.outputs) for op in ops)])),
         outputs=ints(s for op in ops for s in op.outputs),
         cost=np.fromiter((op.cost_seconds for op in ops), np.float64),

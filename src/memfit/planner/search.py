@@ -122,8 +122,7 @@ def _best_eviction(
                     not must_fit
                     or (
                         _holding_fits(g, p, held[:holds], size, idle_from, at, peak_bytes)
-                        and _rebuild_bytes(g, p, ops[:count], held[:holds], at, wanted)
-                        < peak_bytes
+                        and _rebuild_bytes(g, p, ops[:count], held[:holds], at, wanted) < peak_bytes
                     )
                 ):
                     best_at, best_score, best = at, score, ops[:count].copy()
@@ -192,7 +191,13 @@ def _extend(
 
 @njit(cache=True)
 def _holding_fits(
-    g: Arrays, p: Profile, held: np.ndarray, freed_bytes: int, idle_from: int, at: int, peak_bytes: int
+    g: Arrays,
+    p: Profile,
+    held: np.ndarray,
+    freed_bytes: int,
+    idle_from: int,
+    at: int,
+    peak_bytes: int,
 ) -> bool:
     """Whether keeping `held` until `at` stays under the peak wherever it adds memory."""
     for copy in held:

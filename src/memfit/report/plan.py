@@ -52,7 +52,9 @@ class Plan:
         if file.is_dir() or not file.suffix or os.fspath(path).endswith(("/", os.sep)):
             file /= "memfit-frontier.svg"
         elif file.suffix.lower() != ".svg":
-            raise ValueError(f"save_svg() writes SVG. Give a folder or a name.svg, not {file.name!r}.")
+            raise ValueError(
+                f"save_svg() writes SVG. Give a folder or a name.svg, not {file.name!r}."
+            )
         if self.rank is not None:
             file = file.with_stem(f"{file.stem}-rank{self.rank}")
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +82,9 @@ class Plan:
         rows = []
         for row in shown:
             ranked = sorted(row.operators.items(), key=lambda pair: -pair[1])
-            operators = [f"{count} {name}" for name, count in ranked[:4]] + ["..."] * (len(ranked) > 4)
+            operators = [f"{count} {name}" for name, count in ranked[:4]] + ["..."] * (
+                len(ranked) > 4
+            )
             rows.append(f"    {row.overhead:+6.1%}  {row.module:<{width}}  {', '.join(operators)}")
         if rest:
             rows.append(f"    {sum(row.overhead for row in rest):+6.1%}  {len(rest)} more modules")

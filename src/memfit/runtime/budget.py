@@ -52,7 +52,7 @@ def _from_text(text: str) -> Budget:
         return Budget()
     if text.strip().endswith("%"):
         raise ValueError(
-            f"A budget of {text!r} does not say of what. Give a size such as \"20GiB\", or a float "
+            f'A budget of {text!r} does not say of what. Give a size such as "20GiB", or a float '
             "from 0.0 (the lowest peak) to 1.0 (the peak without recomputation)."
         )
     nbytes = parse_size(text)

@@ -22,11 +22,13 @@ class ModuleNames:
         self._names = {id(child): name for root in modules for name, child in root.named_modules()}
 
     def of(self, op: Op) -> str:
-        """One graph can serve every layer, so numbers in a path are left open."""
-        if op.module is None:
-            return "the top level"
-        key, kind = op.module
-        return re.sub(r"(?<![^.])\d+(?=\.)", "*", self._names.get(key) or kind)
+        """Numbers in a path are left open, since layers are alike and one graph can serve all."""
+        name = next(
+            (self._names[key] for key, _ in reversed(op.modules) if key in self._names), None
+        )
+        if name is None and op.modules:
+            return op.modules[-1][1]
+        return re.sub(r"(?<![^.])\d+(?![^.])", "*", name or "the top level")
 
 
 def describe(pilot: Pilot, latest: Latest, modules: Sequence[nn.Module]) -> Plan:
@@ -54,9 +56,13 @@ def describe(pilot: Pilot, latest: Latest, modules: Sequence[nn.Module]) -> Plan
         forward_bytes = (latest.lean_bytes or 0) + ground.stale_bytes
         peak_bytes = max(schedule.peak_bytes, forward_bytes, turn_bytes(lean))
         recomputed = _recomputed(lean, schedule, names, step_seconds, again=0)
-        frontier.append(Threshold(ground.base_bytes + peak_bytes, sum(r.overhead for r in recomputed)))
+        frontier.append(
+            Threshold(ground.base_bytes + peak_bytes, sum(r.overhead for r in recomputed))
+        )
     elif not latest.choice:
-        notes.append("the latest call ran before its step was known, and so kept the least it could")
+        notes.append(
+            "the latest call ran before its step was known, and so kept the least it could"
+        )
     return Plan(
         budget_bytes=latest.budget_bytes,
         peak_bytes=ground.base_bytes + peak_bytes,
@@ -86,7 +92,10 @@ def _recomputed(
             where = names.of(owner.item) if owner.item else step.graph.operators[index].name
             operators[where][name_of(owner.item.target) if owner.item else "stretch"] += repeats
             seconds[where] += repeats * step.graph.operators[index].cost_seconds
-    rows = (Recomputed(where, dict(operators[where]), seconds[where] / step_seconds) for where in seconds)
+    rows = (
+        Recomputed(where, dict(operators[where]), seconds[where] / step_seconds)
+        for where in seconds
+    )
     return tuple(sorted(rows, key=lambda row: -row.overhead))
 
 
@@ -116,4 +125,8 @@ def _notes(pilot: Pilot, latest: Latest, problem: Problem) -> Iterator[str]:
 
 def _rank() -> int | None:
     distributed = torch.distributed
-    return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
+    return (
+        distributed.get_rank()
+        if distributed.is_available() and distributed.is_initialized()
+        else None
+    )

@@ -26,6 +26,8 @@ from memfit.runtime.scheduler import Scheduler
 from memfit.runtime.step import OverBudget, Step, is_out_of_memory
 
 _SEARCHES_FOR_OPTIMIZERS = 3
+_DYNAMO_BYTES = 16 * 1024
+"""Dynamo keeps copies of the generator's state while it compiles."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,9 @@ class Fitted:
         raise self._refuse(step, ran_out, modules, args, kwargs)
 
     def _forward(self, step: Step, args: Any, kwargs: Any) -> Any:
+        if step.is_first:
+            # On a full device this fails here, and not inside Dynamo, which would give up for good.
+            torch.empty(_DYNAMO_BYTES, dtype=torch.uint8, device="cpu")
         with step.observer.observing(step):
             result = self._run(args, kwargs)
         step.finish()
@@ -100,8 +105,11 @@ class Fitted:
             step.journal.restore()
         if step.trace is not None:
             return refusal.explain(modules, step, step.trace, step.lean_bytes, ran_out)
-        rehearsal = rehearse(step.pilot, _all_of(modules), self._run, args, kwargs)
-        return refusal.estimate(modules, step, rehearsal, ran_out)
+        run = self._run if step.observer.has_started else lambda a, k: self.function(*a, **k)
+        rehearsals = rehearse(step.pilot, _all_of(modules), run, args, kwargs)
+        return refusal.estimate(
+            modules, step, rehearsals, modes.tree_leaves((args, kwargs)), ran_out
+        )
 
     def _pilot_for(self, device: torch.device) -> Pilot:
         if self.pilot is None or self.pilot.device != device:
@@ -175,7 +183,9 @@ def _all_of(modules: Sequence[nn.Module]) -> list[nn.Module]:
     return [child for module in modules for child in module.modules()]
 
 
-def _signature(device: torch.device, modules: Sequence[nn.Module], arguments: Sequence[Any]) -> object:
+def _signature(
+    device: torch.device, modules: Sequence[nn.Module], arguments: Sequence[Any]
+) -> object:
     """Calls with equal signatures are expected to do the same. That is checked as they run."""
 
     def describe(argument: Any) -> object:

@@ -89,8 +89,10 @@ class GraphRun:
             for result, tensor in zip(joint.results, results, strict=True):
                 if result.writes_input is not None:
                     target = args[result.writes_input]
-                    (target if tensor.requires_grad else target.detach()).copy_(tensor)
-            return [self._returned(k, args, results) for k, r in enumerate(joint.results) if r.returned]
+                    _WriteBack.apply(target if tensor.requires_grad else target.detach(), tensor)
+            return [
+                self._returned(k, args, results) for k, r in enumerate(joint.results) if r.returned
+            ]
 
     def _returned(self, number: int, args: Sequence[Any], results: Sequence[Any]) -> Any:
         """A result that is a view is made again from its base, so that the two share memory."""
@@ -102,7 +104,10 @@ class GraphRun:
             for other, other_ref in zip(joint.results, joint.result_refs, strict=True):
                 base_ref = other_ref if other.writes_input == result.view_of_input else base_ref
         elif result.view_of_result is not None:
-            base, base_ref = results[result.view_of_result], joint.result_refs[result.view_of_result]
+            base, base_ref = (
+                results[result.view_of_result],
+                joint.result_refs[result.view_of_result],
+            )
         else:
             return results[number]
         view = base.detach() if base.requires_grad and not result.requires_grad else base
@@ -138,7 +143,9 @@ class GraphRun:
 
     def copy_root(self, value: int) -> torch.Tensor:
         roots = self._roots()
-        copy = roots.tensors[value] = self.state.tensors[value] = kernels.snapshot(roots.tensors[value])
+        copy = roots.tensors[value] = self.state.tensors[value] = kernels.snapshot(
+            roots.tensors[value]
+        )
         self._versions[value] = version_of(copy)
         return copy
 
@@ -194,7 +201,10 @@ class GraphRun:
             if isinstance(item, Emit):
                 yield item.input, state.tensors.pop(item.value).detach()
                 value = joint.inputs[item.input]
-                if value in state.tensors and version_of(state.tensors[value]) != self._versions[value]:
+                if (
+                    value in state.tensors
+                    and version_of(state.tensors[value]) != self._versions[value]
+                ):
                     raise changed_in_place()
             else:
                 with modes.without_autocast():
@@ -202,6 +212,7 @@ class GraphRun:
 
     def end_pass(self) -> None:
         if self._pass is not None:
+            self._pass.running = iter(())  # It refers back to the pass.
             self._pass = None
             self.state.tensors = {}
 
@@ -218,6 +229,20 @@ def _with_layout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     if layout.same_strides(tensor.stride()):
         return tensor
     return kernels.relayout(tensor, layout)
+
+
+class _WriteBack(Function):
+    """`copy_`, without the zeros that its backward pass would make for the old contents."""
+
+    @staticmethod
+    def forward(ctx: Any, target: torch.Tensor, contents: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(target)
+        ctx.set_materialize_grads(False)
+        return target.copy_(contents)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[None, torch.Tensor | None]:
+        return None, gradients[0]
 
 
 class _Inlet(Function):

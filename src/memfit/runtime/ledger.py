@@ -14,6 +14,7 @@ from memfit.runtime.trace import Flow, Slot
 class Block:
     nbytes: int
     born_at: int
+    is_float: bool
     slot: int | None = None
     holders: dict[int, weakref.ref[torch.Tensor]] = field(default_factory=dict)
     """The program's own tensors on it. memfit holds aliases, which are not counted."""
@@ -53,7 +54,12 @@ class Ledger:
         if block := self.find(tensor):
             return block
         storage, key = tensor.untyped_storage(), storage_key(tensor)
-        block = Block(self.size(storage.nbytes(), tensor.device), self.now, held_until=self.now)
+        block = Block(
+            self.size(storage.nbytes(), tensor.device),
+            self.now,
+            tensor.is_floating_point() or tensor.is_complex(),
+            held_until=self.now,
+        )
 
         def freed(_: object) -> None:
             self.live_bytes -= self._blocks.pop(key)[0].nbytes

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from memfit._torch import capture, modes, tensors
+from memfit.compiler.costs import Costs
 from memfit.compiler.ir import Ref, leaves
 from memfit.compiler.joint import Joint
 from memfit.compiler.lower import SMALL_BYTES
@@ -18,7 +19,7 @@ from memfit.runtime.graph_run import GraphRun, Supervisor
 from memfit.runtime.ledger import Ledger, presumed_loss
 from memfit.runtime.programs import CallPlan
 from memfit.runtime.stretch import Handle, Stretch, StretchWriter, is_small_state
-from memfit.runtime.trace import Copy, GraphCall, Slot, StretchCall, Trace
+from memfit.runtime.trace import Copy, Flow, GraphCall, Slot, StretchCall, Trace
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
 _thread = threading.local()
@@ -42,9 +43,10 @@ def active() -> "Observer | None":
 
 
 class Observer:
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, ledger: Ledger, costs: Costs) -> None:
+        self.ledger, self._costs = ledger, costs
         self.calls: list[GraphCall | StretchCall] = []
+        self.has_started = False
         self.notes: dict[str, None] = {}
         self._runs: list[weakref.ref[GraphRun] | weakref.ref[Stretch]] = []
         self._copies: list[Copy] = []
@@ -56,7 +58,7 @@ class Observer:
     def observing(self, policy: Policy) -> Iterator[None]:
         hooks = map(torch.compiler.disable, (self._pack, _unpack))
         self._policy, self._watcher = policy, modes.Watcher(self._dispatch)
-        _thread.observer = self
+        _thread.observer, self.has_started = self, True
         try:
             with torch.autograd.graph.saved_tensors_hooks(*hooks), self._watcher:
                 yield
@@ -69,7 +71,9 @@ class Observer:
         ledger = self.ledger
         return self._trace(tuple(self.calls), ledger.slot_table(), ledger.seeds())
 
-    def _trace(self, calls: tuple[Any, ...], slots: tuple[Slot, ...], seeds: frozenset[int]) -> Trace:
+    def _trace(
+        self, calls: tuple[Any, ...], slots: tuple[Slot, ...], seeds: frozenset[int]
+    ) -> Trace:
         outside_bytes, outside = tuple(self.ledger.outside_bytes), tuple(self.ledger.outside)
         return Trace(calls, slots, outside_bytes, tuple(self._copies), seeds, outside)
 
@@ -124,11 +128,11 @@ class Observer:
         outputs = {value: len(ledger.slots) + k for k, value in enumerate(values)}
         arguments = {value: k for k, value in joint.inputs.items()}
 
-        def source(number: int) -> int:
+        def source(number: int) -> Flow:
             value, written = joint.result_refs[number].value, joint.results[number].writes_input
             if written is None and value in outputs:
-                return outputs[value]
-            return ledger.flow_to(args[arguments[value] if written is None else written]).target
+                return Flow(outputs[value], True)
+            return ledger.flow_to(args[arguments[value] if written is None else written])
 
         flows = tuple((k, ledger.flow_to(args[k])) for k in joint.gradients)
         sources = tuple((number, source(number)) for number in joint.tangents)
@@ -182,8 +186,11 @@ class Observer:
         return result
 
     def _is_worth_closing(self, writer: StretchWriter) -> bool:
-        """A stretch grows to the size of all boundaries so far, which gives O(sqrt n) memory."""
-        boundary_bytes = self.ledger.slot_bytes + 2 * writer.held_bytes()
+        """A stretch grows to the size of all boundaries so far, which gives O(sqrt n) memory.
+
+        It then waits for a narrow place, since what is in flight at the cut has to be kept.
+        """
+        boundary_bytes = self.ledger.slot_bytes + 6 * writer.in_flight_bytes()
         return writer.saved_bytes > max(boundary_bytes, SMALL_BYTES)
 
     def _open_stretch(self) -> StretchWriter:
@@ -191,7 +198,9 @@ class Observer:
             index = len(self.calls)
             keeps = self._policy.plan_stretch(index)
             self.ledger.now = index
-            self._writer = StretchWriter(self.ledger, index, keeps, _user_line())
+            self._writer = StretchWriter(
+                self.ledger, self._costs, index, keeps, self._policy.is_first, _user_line()
+            )
             self._runs.append(weakref.ref(self._writer.stretch))
         return self._writer
 
@@ -215,7 +224,7 @@ class Observer:
         if self._policy is None or capture.is_compiling():
             return None, tensor.detach()
         with self.paused():
-            return self._policy, self._open_stretch().pack(tensor, self._policy.is_first)
+            return self._policy, self._open_stretch().pack(tensor)
 
 
 def _unpack(packed: tuple[Policy | None, Any]) -> torch.Tensor:

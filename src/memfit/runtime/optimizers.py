@@ -61,7 +61,9 @@ def holds_any(optimizer: Optimizer, parameters: Iterable[torch.Tensor]) -> bool:
 def find_optimizers(parameters: Collection[torch.Tensor]) -> list[Optimizer]:
     """Those that hold any of the parameters, or all if no parameter is known."""
     ready = (found for found in instances_of(Optimizer) if "param_groups" in vars(found))
-    return [found for found in as_optimizers(ready) if holds_any(found, parameters) or not parameters]
+    return [
+        found for found in as_optimizers(ready) if holds_any(found, parameters) or not parameters
+    ]
 
 
 class Optimizers:
@@ -92,7 +94,9 @@ class Optimizers:
 
     def trained(self, device: torch.device) -> list[torch.Tensor]:
         every = (p for optimizer in self.alive() for p in parameters_of(optimizer))
-        return [p for p in every if p.requires_grad and p.device == device and id(p) not in self._idle]
+        return [
+            p for p in every if p.requires_grad and p.device == device and id(p) not in self._idle
+        ]
 
     def note_idle_parameters(self) -> None:
         """After a backward pass: a parameter without a gradient gets no state."""
@@ -103,7 +107,10 @@ class Optimizers:
         total = OptimizerNeeds()
         for optimizer in self.alive():
             parameters = parameters_of(optimizer)
-            key = (id(optimizer), *((id(p), p.requires_grad, p.dtype, p.device) for p in parameters))
+            key = (
+                id(optimizer),
+                *((id(p), p.requires_grad, p.dtype, p.device) for p in parameters),
+            )
             rehearsed = self._rehearsed.get(key) or _rehearse(optimizer, device)
             self._rehearsed[key] = rehearsed
             sizes = [(p, rehearsed.state_bytes.get(id(p), 0)) for p in parameters]
@@ -145,7 +152,9 @@ def _rehearse(optimizer: Optimizer, device: torch.device) -> _Rehearsed:
                 step()
     except Exception:  # It needs a closure, reads values, or has kernels of its own.
         sizes = {key: size(p) for key, p in parameters.items() if p.requires_grad}
-        return _Rehearsed({key: 2 * nbytes for key, nbytes in sizes.items()}, sum(sizes.values()), True)
+        return _Rehearsed(
+            {key: 2 * nbytes for key, nbytes in sizes.items()}, sum(sizes.values()), True
+        )
     state_bytes = {key: sum(map(size, tree_leaves(state.get(fake)))) for key, fake in fakes.items()}
     # On later steps all the state is there from the start, beside the largest temporaries.
     return _Rehearsed(state_bytes, tally.peak_bytes - sum(state_bytes.values()))

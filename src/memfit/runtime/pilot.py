@@ -1,6 +1,7 @@
 """What a fitted model knows from step to step, and how it turns a budget into a choice."""
 
 import dataclasses
+import gc
 import sys
 import weakref
 from collections import OrderedDict
@@ -86,7 +87,12 @@ class Pilot:
     def __init__(
         self, device: torch.device, budget: Budget, optimizers: Optimizers, scheduler: Scheduler
     ) -> None:
-        self.device, self.budget, self.optimizers, self.scheduler = device, budget, optimizers, scheduler
+        self.device, self.budget, self.optimizers, self.scheduler = (
+            device,
+            budget,
+            optimizers,
+            scheduler,
+        )
         self.traces: OrderedDict[object, tuple[Trace, int | None]] = OrderedDict()
         """By the signature of a call: its last trace, and the peak of a lean forward pass."""
         self.proven: set[object] = set()
@@ -103,6 +109,8 @@ class Pilot:
 
     def ground(self) -> Ground:
         needs = self.optimizers.needs(self.device)
+        if self.latest is None:
+            gc.collect()  # Loading a model tends to leave tensors in reference cycles.
         stale_bytes = self.last_ledger.held_bytes if self.last_ledger else 0
         first_on_cuda = self.device.type == "cuda" and not self.proven
         reserve_bytes = _MARGIN_BYTES + _CUBLAS_BYTES * first_on_cuda
@@ -127,7 +135,9 @@ class Pilot:
         if self.budget.ratio < 1:
             lowest = ground.base_bytes + problem.leanest.peak_bytes
         if lean_bytes is not None:
-            lowest = max(lowest, self.floor(trace, scenario, ground, UNLIMITED, lean_bytes).peak_bytes)
+            lowest = max(
+                lowest, self.floor(trace, scenario, ground, UNLIMITED, lean_bytes).peak_bytes
+            )
         return lowest + round(self.budget.ratio * max(highest - lowest, 0)) + ground.reserve_bytes
 
     def remember(self, signature: object, trace: Trace, lean_bytes: int | None) -> None:
@@ -159,10 +169,18 @@ class Pilot:
         if habits := self._habits.get(_outline(trace)):
             kept = (habits.kept & trace.returned) | small
             return [dataclasses.replace(scenario, **habits._replace(kept=kept)._asdict())]
-        return [dataclasses.replace(scenario, kept=kept) for kept in dict.fromkeys([trace.returned, small])]
+        return [
+            dataclasses.replace(scenario, kept=kept)
+            for kept in dict.fromkeys([trace.returned, small])
+        ]
 
     def floor(
-        self, trace: Trace, scenario: Scenario, ground: Ground, probe_bytes: int, lean_bytes: int | None
+        self,
+        trace: Trace,
+        scenario: Scenario,
+        ground: Ground,
+        probe_bytes: int,
+        lean_bytes: int | None,
     ) -> Floor:
         """`lean_bytes` is given for a step whose first forward pass has to run without a plan."""
         leaves = trace.leaves()
@@ -176,10 +194,14 @@ class Pilot:
         forward_bytes = max(lean_bytes + scenario.stale_bytes, turn_bytes(problem))
         return Floor(problem, ground.base_bytes, gradient_bytes, forward_bytes)
 
-    def cautious_floor(self, trace: Trace, ground: Ground, probe_bytes: int, lean_bytes: int | None) -> Floor:
+    def cautious_floor(
+        self, trace: Trace, ground: Ground, probe_bytes: int, lean_bytes: int | None
+    ) -> Floor:
         """For a loop that accumulates gradients, and keeps its outputs until the next are there."""
         now = self.scenarios(trace, ground)[0]
-        returned_bytes = sum(trace.slots[slot].nbytes for slot in trace.returned - small_slots(trace))
+        returned_bytes = sum(
+            trace.slots[slot].nbytes for slot in trace.returned - small_slots(trace)
+        )
         cautious = dataclasses.replace(
             now,
             kept=trace.returned,
@@ -199,7 +221,9 @@ def small_slots(trace: Trace) -> frozenset[int]:
 
 
 def lean_resume(trace: Trace) -> Resume:
-    held = (call.joint.roots if isinstance(call, GraphCall) else frozenset() for call in trace.calls)
+    held = (
+        call.joint.roots if isinstance(call, GraphCall) else frozenset() for call in trace.calls
+    )
     return Resume(tuple(held))
 
 

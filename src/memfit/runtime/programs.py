@@ -64,7 +64,9 @@ def split(
         return backend(joint, program, part.before_bytes) if backend else program
 
     plans = []
-    for index, (call, forward, backward) in enumerate(zip(trace.calls, forwards, backwards, strict=True)):
+    for index, (call, forward, backward) in enumerate(
+        zip(trace.calls, forwards, backwards, strict=True)
+    ):
         if not isinstance(call, GraphCall):
             plans.append(CallPlan(keeps_stretch=stretch_runs[index] == 1))
             continue
@@ -72,7 +74,9 @@ def split(
         _emit_after_last_read(call, scenario, backward)
         back, needs = assemble(backward.items, joint.values, (), shared)
         saved = frozenset(needs.difference(joint.tangents.values()))
-        fore, _ = assemble(forward.items, joint.values, saved | joint.roots | joint.result_values, shared)
+        fore, _ = assemble(
+            forward.items, joint.values, saved | joint.roots | joint.result_values, shared
+        )
         programs = finish(joint, fore, forward), finish(joint, back, backward)
         plans.append(CallPlan(*programs, saved, step.tangents[index]))
     return plans

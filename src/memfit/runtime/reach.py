@@ -62,8 +62,12 @@ def device_of(modules: Sequence[nn.Module], arguments: Iterable[Any]) -> torch.d
     devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"}
     if len(devices) > 1:
         names = " and ".join(sorted(map(str, devices)))
-        raise ValueError(f"A budget is for one device, but this step uses {names}. Fit each part by itself.")
+        raise ValueError(
+            f"A budget is for one device, but this step uses {names}. Fit each part by itself."
+        )
     device = devices.pop() if devices else torch.device("cpu")
     if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"memfit fits steps on the CPU and on CUDA, not on {device.type!r}. Move the model first.")
+        raise ValueError(
+            f"memfit fits steps on the CPU and on CUDA, not on {device.type!r}. Move the model first."
+        )
     return device

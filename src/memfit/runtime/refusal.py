@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
+import torch
 from torch import nn
 
 from memfit.compiler.ir import Op
@@ -62,20 +63,35 @@ def explain(
 
 
 def estimate(
-    modules: Sequence[nn.Module], step: Step, rehearsals: Sequence[Rehearsal], ran_out: str | None
+    modules: Sequence[nn.Module],
+    step: Step,
+    rehearsals: Sequence[Rehearsal],
+    arguments: Sequence[object],
+    ran_out: str | None,
 ) -> BudgetError:
     """For a step that was stopped before all of it was known."""
     errors = [
-        explain(modules, step, it.trace, it.lean_bytes, ran_out, _GUESSED if it.has_guessed else _REHEARSED)
+        explain(
+            modules,
+            step,
+            it.trace,
+            it.lean_bytes,
+            ran_out,
+            _GUESSED if it.has_guessed else _REHEARSED,
+        )
         for it in rehearsals
         if it.is_complete
     ]
     if errors:
         return max(errors, key=lambda error: error.min_bytes)
-    trained_bytes = sum(p.nbytes for module in modules for p in module.parameters() if p.requires_grad)
-    seen = [(it.trace, it.lean_bytes) for it in rehearsals] + [(step.observer.trace(), step.lean_bytes or 0)]
+    trained_bytes = sum(
+        p.nbytes for module in modules for p in module.parameters() if p.requires_grad
+    )
+    seen = [(it.trace, it.lean_bytes) for it in rehearsals] + [
+        (step.observer.trace(), step.lean_bytes or 0)
+    ]
     own_bytes = max(_extrapolated(trace, lean_bytes, trained_bytes) for trace, lean_bytes in seen)
-    own_bytes = _EXTRAPOLATED * max(own_bytes, step.ground.live_bytes)
+    own_bytes = _EXTRAPOLATED * max(own_bytes, _from_widths(modules, arguments))
     gradient_bytes = 2 * trained_bytes + step.ground.optimizer.workspace_bytes
     parts = [
         *_resident(modules, step.ground),
@@ -90,26 +106,48 @@ def _extrapolated(trace: Trace, lean_bytes: int, trained_bytes: int) -> int:
     total = lean_bytes + sum(slot.nbytes for slot in trace.slots)
     for call in trace.calls:
         if isinstance(call, GraphCall):
-            total += sum(call.joint.values[v].nbytes for op in call.joint.forward for v in op.writes)
+            total += sum(
+                call.joint.values[v].nbytes for op in call.joint.forward for v in op.writes
+            )
         else:
             total += call.saved_bytes + call.backward_bytes
     used_bytes = sum(trace.outside_bytes)
     return int(total * max(trained_bytes / used_bytes, 1)) if used_bytes else total
 
 
+def _from_widths(modules: Sequence[nn.Module], arguments: Sequence[object]) -> int:
+    """For when nothing could be followed: two activations for each weight, token and pixel."""
+    tensors = [a for a in arguments if isinstance(a, torch.Tensor) and a.numel() and a.dim()]
+    features = (t.shape[1 if t.dim() > 3 else -1] if t.is_floating_point() else 1 for t in tensors)
+    rows = max((t.numel() // width for t, width in zip(tensors, features, strict=True)), default=1)
+    weights = (p for module in modules for p in module.parameters() if not nn.parameter.is_lazy(p))
+    return sum(2 * rows * max(p.shape[:2]) * p.dtype.itemsize for p in weights if p.dim() > 1)
+
+
 def _error(
-    step: Step, min_bytes: int, is_estimate: bool, parts: list[tuple[int, str]], ran_out: str | None, advice: str = _ADVICE
+    step: Step,
+    min_bytes: int,
+    is_estimate: bool,
+    parts: list[tuple[int, str]],
+    ran_out: str | None,
+    advice: str = _ADVICE,
 ) -> BudgetError:
     is_ratio = step.pilot.budget.ratio is not None
     budget = "its budget" if is_ratio else f"a budget of {format_size(step.budget_bytes)}"
     headline = f"This training step does not fit in {budget}."
     if ran_out:
         headline = (
-            f"The device ran out of memory in the first step, under {budget}. Either it has less "
-            "than that to give, or a kernel takes more than memfit foresaw."
+            (
+                f"The device ran out of memory in the first step, under {budget}. Either it has less "
+                "than that to give, or a kernel takes more than memfit foresaw."
+            )
+            if step.room_bytes > 0
+            else headline
         )
         is_estimate = True
-        min_bytes = max(min_bytes, 0 if is_ratio else step.budget_bytes) + 3 * _requested_bytes(ran_out)
+        min_bytes = max(min_bytes, 0 if is_ratio else step.budget_bytes) + 3 * _requested_bytes(
+            ran_out
+        )
     if not is_ratio and min_bytes <= step.budget_bytes:
         min_bytes, is_estimate = math.ceil(step.budget_bytes * (1 + _REHEARSED)), True
     rest = min_bytes - sum(nbytes for nbytes, _ in parts)
@@ -139,7 +177,10 @@ def _at_peak(modules: Sequence[nn.Module], floor: Floor) -> list[tuple[int, str]
     gradients = (floor.gradient_bytes, "gradients")
     schedule = floor.problem.leanest
     if floor.forward_bytes > schedule.peak_bytes:
-        return [gradients, (floor.forward_bytes, "the first forward pass, and a loss outside the model")]
+        return [
+            gradients,
+            (floor.forward_bytes, "the first forward pass, and a loss outside the model"),
+        ]
     step = floor.problem.step
     peaks = [moment.peak_bytes for moment in verify(step.graph, schedule)]
     index = schedule.order[peaks.index(schedule.peak_bytes)]

@@ -36,11 +36,17 @@ class Rehearsal:
 
 
 def rehearse(
-    pilot: Pilot, modules: Sequence[nn.Module], run: Callable[[Any, Any], Any], args: Any, kwargs: Any
+    pilot: Pilot,
+    modules: Sequence[nn.Module],
+    run: Callable[[Any, Any], Any],
+    args: Any,
+    kwargs: Any,
 ) -> list[Rehearsal]:
     """One rehearsal; or, if the code asks for values, one that answers 1 and one that answers 0."""
     first = _rehearse(pilot, modules, run, args, kwargs, 1)
-    return [first, _rehearse(pilot, modules, run, args, kwargs, 0)] if first.has_guessed else [first]
+    return (
+        [first, _rehearse(pilot, modules, run, args, kwargs, 0)] if first.has_guessed else [first]
+    )
 
 
 def _rehearse(
@@ -51,7 +57,7 @@ def _rehearse(
     kwargs: Any,
     answer: int,
 ) -> Rehearsal:
-    observer = Observer(Ledger(pilot.device))
+    observer = Observer(Ledger(pilot.device), pilot.costs)
     policy, guesser = _Lean(pilot, observer.ledger), _Guesser(answer)
     attributes, python_random = Attributes(modules), random.getstate()
     result, is_complete = None, False
@@ -124,7 +130,9 @@ class _Guesser:
     def _guess(self, name: str, args: Any) -> Any:
         tensor = args[0]
         if name == "_local_scalar_dense":
-            kind = bool if tensor.dtype is torch.bool else float if tensor.is_floating_point() else int
+            kind = (
+                bool if tensor.dtype is torch.bool else float if tensor.is_floating_point() else int
+            )
             return kind(self._answer)
         if name in ("equal", "allclose"):
             return bool(self._answer)
@@ -133,7 +141,9 @@ class _Guesser:
         if name == "masked_select":
             return tensor.new_empty(torch.broadcast_shapes(tensor.shape, args[1].shape).numel())
         if name == "index":
-            return torch.ops.aten.index(tensor, [one for index in args[1] for one in _positions(index)])
+            return torch.ops.aten.index(
+                tensor, [one for index in args[1] for one in _positions(index)]
+            )
         return None
 
 

@@ -42,7 +42,9 @@ class Journal:
 
     def __init__(self, device: torch.device, modules: Iterable[nn.Module]) -> None:
         self._attributes = Attributes(modules)
-        self._generators = {d: default_generator(d).clone_state() for d in {torch.device("cpu"), device}}
+        self._generators = {
+            d: default_generator(d).clone_state() for d in {torch.device("cpu"), device}
+        }
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         self._saved: dict[int, torch.Tensor] = {}
         self._without_gradient: list[torch.Tensor] = []

@@ -36,7 +36,9 @@ class Choice:
 
 
 class Problem:
-    def __init__(self, trace: Trace, scenario: Scenario, resume: Resume | None, step: StepGraph) -> None:
+    def __init__(
+        self, trace: Trace, scenario: Scenario, resume: Resume | None, step: StepGraph
+    ) -> None:
         self.trace, self.scenario, self.resume, self.step = trace, scenario, resume, step
         self.frontier = Frontier(step.graph)
         self.choice: Choice | None = None
@@ -96,7 +98,9 @@ class Scheduler:
     ) -> Choice:
         """For a problem that fits `room_bytes`: the budget less all that its graph leaves out."""
         may_compile &= self._inductor is not None
-        last = problem.choice if problem.choice and problem.choice.is_compiled >= may_compile else None
+        last = (
+            problem.choice if problem.choice and problem.choice.is_compiled >= may_compile else None
+        )
         if last and last.peak_bytes <= room_bytes <= problem.chosen_for_bytes:
             return last
         schedule = problem.schedule(room_bytes)
@@ -116,7 +120,9 @@ class Scheduler:
             job = self._inductor.job(room_bytes, probe_bytes)
         with progress("Compiling") as show:
             backend: Compile | None = job and functools.partial(job.compile, show=show)  # type: ignore[assignment]
-            plans = split(problem.trace, problem.scenario, step, schedule, moments, self.costs, backend)
+            plans = split(
+                problem.trace, problem.scenario, step, schedule, moments, self.costs, backend
+            )
         compiled_bytes = job.peak_bytes if job else 0
         problem.choice = Choice(
             problem,

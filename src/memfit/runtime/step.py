@@ -46,7 +46,7 @@ class Step:
     ) -> None:
         self.pilot, self.signature, self.journal, self._explain = pilot, signature, journal, explain
         self.ledger = Ledger(pilot.device)
-        self.observer = Observer(self.ledger)
+        self.observer = Observer(self.ledger, pilot.costs)
         self.ground = pilot.ground()
         self.budget_bytes = pilot.limit_bytes(self.ground)
         self.trace: Trace | None = None
@@ -124,7 +124,9 @@ class Step:
             scenario = self._choice.problem.scenario
         pilot.remember(self.signature, trace, self.lean_bytes)
         notes = tuple(self.observer.notes)
-        pilot.latest = Latest(trace, scenario, self.ground, self.budget_bytes, self._choice, self.lean_bytes, notes)
+        pilot.latest = Latest(
+            trace, scenario, self.ground, self.budget_bytes, self._choice, self.lean_bytes, notes
+        )
         pilot.last_ledger = None
         _waiting.add(self)
 
@@ -159,7 +161,9 @@ class Step:
         if is_last_hope:
             # The search is a heuristic, and `min_bytes` came from another graph. Keep its promise.
             lean_bytes = None if problem.resume is None else 0
-            floor = self.pilot.cautious_floor(problem.trace, self.ground, self.probe_bytes, lean_bytes)
+            floor = self.pilot.cautious_floor(
+                problem.trace, self.ground, self.probe_bytes, lean_bytes
+            )
             problem.learn_from(floor.problem)
         return problem.fits(self.room_bytes)
 
@@ -194,7 +198,9 @@ class Step:
         scenarios = self._scenarios(trace)
         for _ in range(2):
             for scenario in scenarios:
-                floor = self.pilot.floor(trace, scenario, self.ground, self.probe_bytes, self.lean_bytes)
+                floor = self.pilot.floor(
+                    trace, scenario, self.ground, self.probe_bytes, self.lean_bytes
+                )
                 is_last = scenario is scenarios[-1]
                 if floor.forward_bytes <= self.room_bytes and self._can_fit(floor.problem, is_last):
                     return scenario
@@ -258,7 +264,12 @@ class Step:
             if self._choice and index not in self._choice.problem.scenario.retained:
                 self._slack_bytes -= self._root_bytes(index)
         plan = self._choice.plans[index] if self._choice and self._slack_bytes >= 0 else None
-        if plan and plan.tangents == arrived and plan.saved <= run.held() and index <= self._planned_from():
+        if (
+            plan
+            and plan.tangents == arrived
+            and plan.saved <= run.held()
+            and index <= self._planned_from()
+        ):
             return plan
         return self._replan(index).plans[index]
 
@@ -297,7 +308,9 @@ class Step:
             if attempt and self.pilot.budget.ratio is not None:
                 self.budget_bytes += max(problem.leanest.peak_bytes - self.room_bytes, 0)
             if self._can_fit(problem, is_last_hope=attempt > 0):
-                self._choice = scheduler.choose(problem, self.room_bytes, self.probe_bytes, may_compile)
+                self._choice = scheduler.choose(
+                    problem, self.room_bytes, self.probe_bytes, may_compile
+                )
                 self._slack_bytes = self.room_bytes - self._choice.backward_bytes
                 self._warn_of_unforeseen_loss(self._choice)
                 return self._choice
@@ -333,7 +346,9 @@ class Step:
         assert self.trace is not None
         if not self._passes:
             calls = enumerate(self.trace.calls)
-            tangents = tuple((k, self._arrived.get(k, frozenset())) for k, c in calls if isinstance(c, GraphCall))
+            tangents = tuple(
+                (k, self._arrived.get(k, frozenset())) for k, c in calls if isinstance(c, GraphCall)
+            )
             pilot.learn(self.trace, Habits(self._now.kept, tangents, self._now.retained))
         self._passes += 1
         self._pass_id = self.journal = None

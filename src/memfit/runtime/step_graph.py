@@ -104,7 +104,9 @@ class _Builder:
         )
         graph = Graph(tuple(self.sizes), tuple(self.operators))
         root_bytes = [sum(self.sizes[root] for root in roots) for roots in self.roots]
-        return StepGraph(graph, self.owners, turn, self.tangents, root_bytes, allowance, self.is_measured)
+        return StepGraph(
+            graph, self.owners, turn, self.tangents, root_bytes, allowance, self.is_measured
+        )
 
     def storage(self, nbytes: int) -> int:
         self.sizes.append(nbytes)
@@ -163,7 +165,9 @@ class _Builder:
             is_output = not slots.keys().isdisjoint(op.writes)
             self.add(index, joint, op, Rerun.NEVER if is_output else op.rerun, slots)
         self.roots[index] += [where[value] for value in sorted(joint.roots) if value in where]
-        return [where[value] for value in sorted(joint.given | joint.result_values) if value in where]
+        return [
+            where[value] for value in sorted(joint.given | joint.result_values) if value in where
+        ]
 
     def stretch_forward(self, index: int, call: StretchCall) -> list[int]:
         self.is_measured = False
@@ -217,7 +221,11 @@ class _Builder:
     def graph_backward(
         self, index: int, call: GraphCall, held: frozenset[int] | None, is_over: bool
     ) -> None:
-        joint, where, sources = call.joint, self.storages[index], dict(call.tangent_slots)
+        joint, where, sources = (
+            call.joint,
+            self.storages[index],
+            {k: f.target for k, f in call.sources},
+        )
         guess = (k for k, slot in sources.items() if slot in self.pending or slot in self.unseeded)
         arriving = self.tangents[index] = dict(self.scenario.tangents).get(index, frozenset(guess))
         backward = joint.backward(arriving)
@@ -226,12 +234,19 @@ class _Builder:
             nbytes = self.costs.size(joint.values[value])
             incoming += self.incoming(sources[result], nbytes, is_certain=True)
             where[value] = self.storage(nbytes)
-        for slot in sources.values():
+        # After a write into part of a tensor, autograd copies its gradient to pass the rest on.
+        parts = {
+            flow.target for number, flow in call.sources if number in arriving and not flow.is_whole
+        }
+        for slot in set(sources.values()) - parts:
             self.pending.pop(slot, None)
         alive = [where[value] for value in sorted(held or ()) if value in where]
+        copy_bytes = 2 * sum(map(self.target_bytes, parts))
         # A tangent is copied if its strides are not the traced ones.
         tangents = [where[value] for value in backward.tangents.values()]
-        self.mark("the start of a call", [*self.roots[index], *alive, *incoming], tangents)
+        self.mark(
+            "the start of a call", [*self.roots[index], *alive, *incoming], tangents, copy_bytes
+        )
 
         flows, emits = dict(call.flows), {value: k for k, value in backward.gradients.items()}
         if is_over:
@@ -266,7 +281,7 @@ class _Builder:
         else:
             if SAVED not in self.storages[index]:
                 self.save(index, call, self.roots[index])
-            # This covers the forward pass's own peak, which recomputing reaches again.
+            # Recomputing reaches the forward pass's own peak again.
             workspace_bytes = max(call.backward_bytes, call.forward_bytes)
             inputs = [*incoming, *self.roots[index], self.storages[index][SAVED]]
             name = f"the backward pass of uncaptured code at {call.where}"
@@ -280,7 +295,9 @@ class _Builder:
     def send(self, index: int, flow: Flow, gradient: int) -> None:
         """Autograd pads a gradient, sums it with others, and adds it to an existing `.grad`."""
         target, nbytes = flow.target, self.target_bytes(flow.target)
-        self.mark("handing over a gradient", [gradient])
+        # From here on autograd holds it, so it is a storage that no schedule can drop.
+        own, gradient = (gradient,), self.storage(self.sizes[gradient])
+        self.operators.append(Operator("a gradient", own, (gradient,), 0.0, 0, Rerun.NEVER, own))
         if not flow.is_whole:
             view, gradient = gradient, self.storage(nbytes)
             self.mark("the gradient of a view", [view], [gradient], nbytes)

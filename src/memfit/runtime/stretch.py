@@ -8,23 +8,23 @@ in-place operator is replayed on a copy, so buffers change once.
 import functools
 import math
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from memfit._torch import modes
+from memfit._torch import meter, modes
 from memfit._torch.tensors import (
     alias_of,
-    is_fake,
     is_operator,
     is_plain,
-    name_of,
     storage_key,
     version_of,
 )
 from memfit.compiler import estimates, kernels
+from memfit.compiler.costs import Costs
 from memfit.compiler.execute import Run, State, assemble, generator_state, resolve
 from memfit.compiler.ir import Layout, Op, Ref, Value, flat_results, leaves, mapped, needed_ops
 from memfit.compiler.lower import SMALL_BYTES
@@ -33,9 +33,6 @@ from memfit.planner.graph import Rerun
 from memfit.runtime.graph_run import changed_in_place
 from memfit.runtime.ledger import Block, Ledger
 from memfit.runtime.trace import Flow, StretchCall
-
-_RNN_RESERVE = 32
-"""An RNN kernel saves up to this many times its output, which fake tensors do not show."""
 
 
 @dataclass(eq=False)
@@ -106,7 +103,9 @@ class Stretch:
 
     def replay(self, asked_by: Handle) -> None:
         now = modes.backward_pass_id()
-        empty = [h for h in self.handles if h.tensor is None and (h.read_in != now or h is asked_by)]
+        empty = [
+            h for h in self.handles if h.tensor is None and (h.read_in != now or h is asked_by)
+        ]
         wanted = {handle.source[1].value for handle in empty if handle.source}
         ops = [self.ops[k] for k in needed_ops(self.ops, wanted, frozenset(self.roots))]
         program, needs = assemble(ops, self.values, wanted, self.roots)
@@ -130,40 +129,59 @@ class Stretch:
 class StretchWriter:
     """Notes a stretch while it runs, and sums up its memory for the planner."""
 
-    def __init__(self, ledger: Ledger, index: int, keeps: bool, where: str) -> None:
+    def __init__(
+        self, ledger: Ledger, costs: Costs, index: int, keeps: bool, is_first: bool, where: str
+    ) -> None:
         self.stretch = Stretch()
+        self._costs, self.is_first = costs, is_first
         self.ledger, self.index, self.keeps, self.where = ledger, index, keeps, where
         self.saved_bytes = self.forward_bytes = 0
         self._cells: dict[int, _Cell] = {}
         self._born: list[Block] = []
+        self._newest: deque[Block] = deque(maxlen=8)
         self._pinned: dict[Block, None] = {}
         """Blocks that handles hold for good, because no noted operator makes them."""
         self._reads: dict[int, None] = {}
         self._changed: dict[int, None] = {}
         self._flows: dict[int, Flow] = {}
-        self._largest_bytes = self._operators = 0
+        self._latest_bytes = self._backward_bytes = self._operators = 0
         self._seconds = 0.0
 
     def held_bytes(self) -> int:
         self._born = [block for block in self._born if block.holders]
         return sum(block.nbytes for block in self._born)
 
+    def in_flight_bytes(self) -> int:
+        return sum(block.nbytes for block in self._newest if block.holders)
+
     def made(self, tensor: torch.Tensor) -> bool:
         cell = self._cell(tensor)
         return cell is not None and not cell.is_root
 
-    def pack(self, tensor: torch.Tensor, checks: bool) -> Handle:
+    def pack(self, tensor: torch.Tensor) -> Handle:
         handle = Handle(tensor, self.index)
         if not is_plain(tensor):
             return handle
         cell, block = self._cell(tensor), self.ledger.find(tensor)
-        if cell is None or cell.is_root or cell.is_blank or block is None or block.born_at != self.index:
+        if (
+            cell is None
+            or cell.is_root
+            or cell.is_blank
+            or block is None
+            or block.born_at != self.index
+        ):
             self._pinned.update({block: None} if block else {})
             return handle
         self.saved_bytes += 0 if cell.is_saved else block.nbytes
         cell.is_saved = True
-        handle.source = (self.stretch, cell, Layout.of(tensor), _start_bytes(tensor) - cell.start_bytes)
-        handle.fingerprint = _fingerprint(tensor) if checks and not is_fake(tensor) else None
+        self._note_backward()
+        handle.source = (
+            self.stretch,
+            cell,
+            Layout.of(tensor),
+            _start_bytes(tensor) - cell.start_bytes,
+        )
+        handle.fingerprint = _fingerprint(tensor) if self.is_first else None
         handle.tensor = handle.tensor if self.keeps else None
         self.stretch.handles.add(handle)
         return handle
@@ -179,7 +197,9 @@ class StretchWriter:
     ) -> tuple[Any, int]:
         """Runs one operator. Gives its result, and the workspace that it may have used."""
         self._note_inputs(inputs, changed)
-        rerun, draws = kernels.classify(target, args, kwargs) if may_replay else (Rerun.NEVER, False)
+        rerun, draws = (
+            kernels.classify(target, args, kwargs) if may_replay else (Rerun.NEVER, False)
+        )
         noted = None
         for tensor in inputs:
             cell = self._cell(tensor)
@@ -193,15 +213,22 @@ class StretchWriter:
             device = torch.device(kwargs.get("device") or (inputs[0].device if inputs else "cpu"))
             state = generator_state(_indexed(device)) if draws else None
         layouts = [Layout.of(tensor) for tensor in changed]
-        result = target(*args, **kwargs)
+        if kernels.is_foreign(target) and self.is_first:
+            result, peak_bytes = meter.metered(self.ledger.device, lambda: target(*args, **kwargs))
+        else:
+            result, peak_bytes = target(*args, **kwargs), None
 
         given = {storage_key(tensor) for tensor in inputs}
         made = [
-            leaf if isinstance(leaf, torch.Tensor) and is_plain(leaf) and storage_key(leaf) not in given else None
+            leaf
+            if isinstance(leaf, torch.Tensor) and is_plain(leaf) and storage_key(leaf) not in given
+            else None
             for leaf in flat_results(result)
         ]
         if noted and layouts == [Layout.of(tensor) for tensor in changed]:
-            op = self._note(Op(target, *noted, (), rerun, _indexed(device) if draws else None), changed, made)
+            op = self._note(
+                Op(target, *noted, (), rerun, _indexed(device) if draws else None), changed, made
+            )
             self.stretch.draws.update({op: state} if draws else {})
             for tensor, version in zip(changed, versions, strict=True):
                 cell = self._cells[storage_key(tensor)]
@@ -212,8 +239,9 @@ class StretchWriter:
         for tensor in made:
             if tensor is not None and not self.ledger.find(tensor):
                 self._born.append(self.ledger.add(tensor))
+                self._newest.append(self._born[-1])
                 self.ledger.hold(tensor)
-        return result, self._account(target, args, kwargs, result)
+        return result, self._account(target, args, kwargs, result, peak_bytes)
 
     def _note_inputs(self, inputs: Sequence[torch.Tensor], changed: Sequence[torch.Tensor]) -> None:
         for tensor in inputs:
@@ -247,29 +275,43 @@ class StretchWriter:
         self.stretch.ops.append(Op(target, args, kwargs, writes, op.rerun, op.draws_on))
         return self.stretch.ops[-1]
 
-    def _account(self, target: Any, args: Any, kwargs: Any, result: Any) -> int:
+    def _account(
+        self, target: Any, args: Any, kwargs: Any, result: Any, peak_bytes: int | None
+    ) -> int:
         self._operators += 1
-        workspace_bytes = 0
-        if is_operator(target) and all(map(is_plain, leaves(torch.Tensor, (args, kwargs, result)))):
+        workspace_bytes = formula_bytes = 0
+        tensors = list(leaves(torch.Tensor, (args, kwargs, result)))
+        if is_operator(target) and all(map(is_plain, tensors)):
             op, values = as_op(target, args, kwargs, result)
-            workspace_bytes = estimates.workspace_bytes(op, values)
             self._seconds += estimates.seconds(op, values)
-            layouts = [*(ref.layout for ref in op.refs), *(values[v].layout for v in op.writes)]
-            touched = sum(self.ledger.size(it.dense_bytes, it.device) for it in layouts)
-            if "_rnn" in name_of(target) and is_fake(result[0]):
-                reserve_bytes = _RNN_RESERVE * result[0].nbytes
-                self.saved_bytes += reserve_bytes
-                touched += reserve_bytes
-                workspace_bytes += 3 * reserve_bytes
-            self._largest_bytes = max(self._largest_bytes, 2 * touched + workspace_bytes)
+            workspace_bytes = estimates.workspace_bytes(op, values)
+            if peak_bytes is not None:
+                self._costs.saw(op, values, peak_bytes)
+            if kernels.is_foreign(target):
+                workspace_bytes = self._costs.of(op, values, 0).workspace_bytes
+            formula_bytes = estimates.backward_bytes(op, values) + 2 * workspace_bytes
+            if modes.is_rehearsal():
+                unseen_bytes = estimates.unseen_saved_bytes(op, values)
+                self.saved_bytes += unseen_bytes
+                workspace_bytes += unseen_bytes
         self.forward_bytes = max(self.forward_bytes, self.held_bytes() + workspace_bytes)
+        # A gradient lives for as long as its tensor did, mirrored.
+        held = (block for block in self._born if block.is_float)
+        self._latest_bytes = sum(block.nbytes for block in held) + formula_bytes
+        self._note_backward()
         return workspace_bytes
+
+    def _note_backward(self) -> None:
+        """At an operator's backward pass, only what was saved up to it is still held."""
+        self._backward_bytes = max(self._backward_bytes, self.saved_bytes + self._latest_bytes)
 
     def close(self) -> StretchCall:
         stretch, ledger = self.stretch, self.ledger
         saved = {cell.value for cell in self._cells.values() if cell.is_saved}
         saved |= {handle.source[1].value for handle in stretch.handles if handle.source}
-        stretch.ops = [stretch.ops[k] for k in needed_ops(stretch.ops, saved, frozenset(stretch.roots))]
+        stretch.ops = [
+            stretch.ops[k] for k in needed_ops(stretch.ops, saved, frozenset(stretch.roots))
+        ]
         read = {value for op in stretch.ops for value in op.reads}
         stretch.roots = {value: root for value, root in stretch.roots.items() if value in read}
         self.held_bytes()
@@ -285,7 +327,7 @@ class StretchWriter:
             private_bytes=sum(block.nbytes for block in blocks if block.slot is None),
             saved_bytes=self.saved_bytes,
             forward_bytes=self.forward_bytes,
-            backward_bytes=self.forward_bytes + self._largest_bytes,
+            backward_bytes=max(self._backward_bytes - self.saved_bytes, 0),
             seconds=self._seconds,
             operators=self._operators,
             where=self.where,

@@ -31,8 +31,8 @@ class GraphCall:
     output_slots: tuple[tuple[int, int], ...]
     flows: tuple[tuple[int, Flow], ...]
     """By input."""
-    tangent_slots: tuple[tuple[int, int], ...]
-    """For each result that can get a gradient, the target that it would come from."""
+    sources: tuple[tuple[int, Flow], ...]
+    """For each result that can get a gradient, where that would come from."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The `memfit` command: one thin module a verb."""
