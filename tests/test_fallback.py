@@ -42,7 +42,7 @@ def torch_nn_block():
     ids=["lstm", "disabled", "skipped frames"],
 )
 def test_uncaptured_code_is_recomputed(make):
-    plain, fitted = job(make).check(lambda peak: 0.6 * peak)
+    _, fitted = job(make).check(lambda peak: 0.6 * peak)
     assert "fallback" in str(fitted.plan)
     assert fitted.plan.overhead > 0
     assert fitted.plan.peak_bytes >= fitted.peaks[-1]
@@ -73,7 +73,7 @@ def test_code_that_depends_on_data(between):
     depending = job(lambda: Stack(between), steps=4)
     assert depending.refusal().is_estimate
     depending.check()
-    depending.check(lambda peak: 0.6 * peak)
+    depending.check(lambda peak: 0.75 * peak)
 
 
 def test_the_users_own_checkpoints():

@@ -103,7 +103,7 @@ class Job:
         for got, want in zip(fitted.states, plain.states, strict=True):
             assert_same(got, want, self.tolerance)
         for peak, allowed in zip(fitted.peaks, fitted.budgets, strict=True):
-            assert peak <= allowed
+            assert peak <= allowed, (fitted.peaks, fitted.budgets)
         return plain, fitted
 
 

@@ -31,7 +31,7 @@ def demo(
         Path, typer.Option("--out", "-o", help="A folder or .svg file for the plot.")
     ] = Path("memfit-plots"),
 ) -> None:
-    """Fit a small Llama, compare it with the plain one, and plot the frontier. Downloads nothing."""
+    """Fit a small Llama, compare it with the plain one, and plot its frontier. No download."""
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("The demo needs Hugging Face Transformers: pip install transformers")
     import memfit
@@ -84,7 +84,8 @@ def demo(
     print(f"before    {format_size(before_bytes):>10}  {before_seconds:5.2f} s")
     print(f"after     {format_size(after_bytes):>10}  {after_seconds:5.2f} s", end="  ")
     print(
-        f"({after_bytes / before_bytes:.0%} of the memory, {after_seconds / before_seconds:.2f}x the time)"
+        f"({after_bytes / before_bytes:.0%} of the memory, "
+        f"{after_seconds / before_seconds:.2f}x the time)"
     )
     print(f"largest relative difference in a gradient: {difference:.0e}")
     with _bad_input():

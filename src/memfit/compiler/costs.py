@@ -152,7 +152,8 @@ def _on_own_inputs(op: Op, first_free: int) -> tuple[Op, dict[int, Value]]:
     groups: dict[tuple[int, torch.dtype], list[Ref]] = {}
     for ref in op.refs:
         groups.setdefault((ref.value, ref.layout.dtype), []).append(ref)
-    inputs, moved = {}, {}
+    inputs: dict[int, Value] = {}
+    moved: dict[Ref, Ref] = {}
     for number, refs in enumerate(groups.values(), first_free):
         start = min(ref.offset_bytes for ref in refs)
         nbytes = max(ref.offset_bytes + ref.layout.span_bytes for ref in refs) - start

@@ -38,8 +38,8 @@ _NO_WORKSPACE = frozenset(
     zeros_like""".split()  # noqa: SIM905
 )
 _ONE_LOOP = kernels.ELEMENTWISE | frozenset(
-    """amax amin eq ge gt hardtanh le lerp logical_and logical_not logical_or lt maximum mean minimum
-    mse_loss_backward ne rsub sum where""".split()  # noqa: SIM905
+    """amax amin eq ge gt hardtanh le lerp logical_and logical_not logical_or lt maximum mean
+    minimum mse_loss_backward ne rsub sum where""".split()  # noqa: SIM905
 )
 _PACKS_INPUTS = frozenset(
     """_adaptive_avg_pool2d _adaptive_avg_pool2d_backward _log_softmax _log_softmax_backward_data

@@ -45,8 +45,8 @@ class _Piece:
         for value in self.frees:
             del tensors[value]
         results = self.compiled.run(arguments)
-        for (number, value), tensor in zip(self.outputs, results, strict=True):
-            tensors[number] = as_traced(tensor, value)
+        for (value, traced), tensor in zip(self.outputs, results, strict=True):
+            tensors[value] = as_traced(tensor, traced)
 
 
 class Inductor:
@@ -91,7 +91,8 @@ class Job:
         self._operators = self._compiled = self._pieces = 0
 
     def notes(self) -> tuple[str, ...]:
-        done = f"Inductor compiled {self._compiled} of {self._operators} operators in {self._pieces} pieces"
+        done = f"Inductor compiled {self._compiled} of {self._operators} operators"
+        done += f" in {self._pieces} pieces"
         failure = self._inductor.failure
         return (done, f"Inductor failed on some: {failure}") if failure else (done,)
 
@@ -146,7 +147,9 @@ class Job:
     def _growth_bytes(self, joint: Joint, piece: _Piece) -> int | None:
         """The most that the code holds beyond what it starts with; None if it cannot be used."""
         costs = self._inductor.costs
-        tally = Tally(costs.device, lambda *op: costs.of(*op, self._probe_bytes).workspace_bytes)
+        tally = Tally(
+            costs.device, lambda op, values: costs.of(op, values, self._probe_bytes).workspace_bytes
+        )
         with without_modes(), without_autocast(), torch.no_grad(), fake_mode():
             arguments = [joint.values[value].layout.empty() for value in piece.inputs]
             dying = set(piece.frees) - joint.shared.difference(joint.tangents.values())
@@ -225,13 +228,13 @@ def _as_graph(
         op = run.op
         args, kwargs = mapped(Ref, view, (op.args, dict(op.kwargs)))
         result = _node_for(graph, op.target, args, kwargs)
-        for at, value in enumerate(op.outputs):
-            if value is not None:
+        for at, output in enumerate(op.outputs):
+            if output is not None:
                 is_one = len(op.outputs) == 1 and not returns_list(op.target)
-                nodes[value] = (
+                nodes[output] = (
                     result if is_one else graph.call_function(operator.getitem, (result, at))
                 )
-                made[value] = None
+                made[output] = None
         for value in run.frees:
             if value in made:
                 del made[value]

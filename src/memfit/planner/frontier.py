@@ -70,7 +70,7 @@ class Frontier:
         return kept[::-1]
 
     def offer(self, order: Sequence[int]) -> None:
-        """Adds an order that was found for a similar graph, if it goes lower than the search did."""
+        """Adds an order found for a similar graph, if it goes lower than the search did."""
         self._descend(None)
         array = np.array(order, np.int64)
         if self._peak_bytes(array) < self._found[-1][0].peak_bytes:

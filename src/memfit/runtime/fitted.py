@@ -16,6 +16,7 @@ from memfit._torch import capture, modes
 from memfit.compiler.costs import Costs
 from memfit.errors import BudgetError, BudgetWarning
 from memfit.runtime import observer, refusal, region
+from memfit.runtime.backward import Backward, is_out_of_memory
 from memfit.runtime.budget import Budget
 from memfit.runtime.optimizers import Optimizers, find_optimizers
 from memfit.runtime.pilot import Pilot
@@ -23,7 +24,7 @@ from memfit.runtime.reach import device_of, modules_behind
 from memfit.runtime.rehearsal import rehearse
 from memfit.runtime.rollback import Journal
 from memfit.runtime.scheduler import Scheduler
-from memfit.runtime.step import OverBudget, Step, is_out_of_memory
+from memfit.runtime.step import OverBudget, Step
 
 _SEARCHES_FOR_OPTIMIZERS = 3
 _DYNAMO_BYTES = 16 * 1024
@@ -72,9 +73,9 @@ class Fitted:
         signature = _signature(pilot.device, modules, arguments)
         is_first = signature not in pilot.proven
         journal = Journal(pilot.device, _all_of(modules)) if is_first else None
-        step = Step(pilot, signature, journal, functools.partial(refusal.in_backward, modules))
+        step = Step(pilot, signature, journal)
         try:
-            return self._forward(step, args, kwargs)
+            return self._forward(step, modules, args, kwargs)
         except OverBudget:
             ran_out = None
         except Exception as error:
@@ -84,11 +85,12 @@ class Fitted:
         # Only here is the traceback gone, and with it the tensors of the refused step.
         raise self._refuse(step, ran_out, modules, args, kwargs)
 
-    def _forward(self, step: Step, args: Any, kwargs: Any) -> Any:
+    def _forward(self, step: Step, modules: list[nn.Module], args: Any, kwargs: Any) -> Any:
         if step.is_first:
             # On a full device this fails here, and not inside Dynamo, which would give up for good.
             torch.empty(_DYNAMO_BYTES, dtype=torch.uint8, device="cpu")
-        with step.observer.observing(step):
+        backward = Backward(step, functools.partial(refusal.in_backward, modules))
+        with step.observer.observing(step, backward):
             result = self._run(args, kwargs)
         step.finish()
         return result

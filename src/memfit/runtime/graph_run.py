@@ -23,8 +23,11 @@ from memfit.runtime.programs import CallPlan
 
 
 class Supervisor(Protocol):
-    def plan_backward(self, run: "GraphRun", tangents: dict[int, torch.Tensor]) -> CallPlan: ...
-    def start_backward(self, tangent: torch.Tensor | None) -> None: ...
+    """Watches over the backward pass."""
+
+    def start(self, tangent: torch.Tensor | None) -> None: ...
+    def plan_graph(self, run: "GraphRun", arrived: frozenset[int]) -> CallPlan: ...
+    def enter_stretch(self, index: int) -> None: ...
     def failed(self, error: Exception) -> Exception: ...
 
 
@@ -160,7 +163,7 @@ class GraphRun:
                 "Trying to backward through the graph a second time. Pass retain_graph=True to the "
                 "first backward() if the same output is to be differentiated again."
             )
-        self.supervisor.start_backward(tangent)
+        self.supervisor.start(tangent)
         if self._pass is None:
             self._pass = _Pass()
         if tangent is not None:
@@ -191,7 +194,7 @@ class GraphRun:
         joint = self.joint
         self.held()
         tangents, current.tangents, current.roots = current.tangents, {}, None
-        plan = self.supervisor.plan_backward(self, tangents)
+        plan = self.supervisor.plan_graph(self, frozenset(tangents))
         state = State({value: self.state.tensors[value] for value in plan.saved}, self.state.draws)
         self.state.tensors = {}
         for number in list(tangents):
@@ -219,8 +222,9 @@ class GraphRun:
 
 def changed_in_place() -> RuntimeError:
     return RuntimeError(
-        "A tensor that the backward pass needs, or recomputes from, has been modified by an inplace "
-        "operation since the forward pass. Change it after backward(), or change a copy."
+        "A tensor that the backward pass needs, or recomputes from, has been modified by an "
+        "inplace operation since the forward pass. Change it after backward(), or change a "
+        "copy."
     )
 
 

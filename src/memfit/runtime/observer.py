@@ -18,14 +18,15 @@ from memfit.compiler.lower import SMALL_BYTES
 from memfit.runtime.graph_run import GraphRun, Supervisor
 from memfit.runtime.ledger import Ledger, presumed_loss
 from memfit.runtime.programs import CallPlan
-from memfit.runtime.stretch import Handle, Stretch, StretchWriter, is_small_state
+from memfit.runtime.stretch import StretchWriter
+from memfit.runtime.tape import Handle, Stretch, is_small_state
 from memfit.runtime.trace import Copy, Flow, GraphCall, Slot, StretchCall, Trace
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
 _thread = threading.local()
 
 
-class Policy(Supervisor, Protocol):
+class Policy(Protocol):
     """Decides what each call keeps, and may stop the pass by raising."""
 
     @property
@@ -35,7 +36,6 @@ class Policy(Supervisor, Protocol):
     def stretch_grew(self, writer: StretchWriter, workspace_bytes: int) -> None: ...
     def stretch_closed(self, index: int, call: StretchCall) -> None: ...
     def will_change(self, tensor: torch.Tensor) -> None: ...
-    def enter_stretch(self, index: int) -> None: ...
 
 
 def active() -> "Observer | None":
@@ -52,12 +52,14 @@ class Observer:
         self._copies: list[Copy] = []
         self._writer: StretchWriter | None = None
         self._policy: Any = None
+        self._supervisor: Any = None
         self._watcher: Any = None
 
     @contextlib.contextmanager
-    def observing(self, policy: Policy) -> Iterator[None]:
+    def observing(self, policy: Policy, supervisor: Supervisor | None) -> Iterator[None]:
         hooks = map(torch.compiler.disable, (self._pack, _unpack))
         self._policy, self._watcher = policy, modes.Watcher(self._dispatch)
+        self._supervisor = supervisor
         _thread.observer, self.has_started = self, True
         try:
             with torch.autograd.graph.saved_tensors_hooks(*hooks), self._watcher:
@@ -65,7 +67,7 @@ class Observer:
             self._close_stretch()
         finally:
             # From here on only autograd's graph may keep the step alive.
-            _thread.observer = self._policy = self._watcher = self._writer = None
+            _thread.observer = self._policy = self._supervisor = self._watcher = self._writer = None
 
     def trace(self) -> Trace:
         ledger = self.ledger
@@ -96,7 +98,7 @@ class Observer:
         ledger, index = self.ledger, len(self.calls)
         call = self._describe(joint, args)
         whole = self._as_whole_step(call) if is_whole and not index else None
-        run = GraphRun(self._policy, index, joint, self._policy.plan_graph(index, call, whole))
+        run = GraphRun(self._supervisor, index, joint, self._policy.plan_graph(index, call, whole))
         ledger.now = index
         for result in joint.results:
             if result.writes_input is not None:
@@ -171,7 +173,7 @@ class Observer:
         written = tensors.written_arguments(target, args, kwargs) if is_operator else []
         changed = [tensor for tensor in leaves(torch.Tensor, written) if tensors.is_plain(tensor)]
         writer = self._writer
-        older = [tensor for tensor in changed if not (writer and writer.made(tensor))]
+        older = [tensor for tensor in changed if not (writer and writer.tape.made(tensor))]
         if not all(map(is_small_state, older)):
             # Replaying this would take a copy of the old contents.
             may_replay = False
@@ -181,7 +183,7 @@ class Observer:
         writer = self._open_stretch()
         for tensor in older:
             self._before_change(tensor)
-        result, workspace_bytes = writer.run(target, args, kwargs, inputs, changed, may_replay)
+        result, workspace_bytes = writer.run((target, args, kwargs), inputs, changed, may_replay)
         self._policy.stretch_grew(writer, workspace_bytes)
         return result
 
@@ -201,7 +203,7 @@ class Observer:
             self._writer = StretchWriter(
                 self.ledger, self._costs, index, keeps, self._policy.is_first, _user_line()
             )
-            self._runs.append(weakref.ref(self._writer.stretch))
+            self._runs.append(weakref.ref(self._writer.tape.stretch))
         return self._writer
 
     def _close_stretch(self) -> None:
@@ -222,22 +224,23 @@ class Observer:
 
     def _pack(self, tensor: torch.Tensor) -> Any:
         if self._policy is None or capture.is_compiling():
-            return None, tensor.detach()
+            return tensor.detach()
         with self.paused():
-            return self._policy, self._open_stretch().pack(tensor)
+            writer = self._open_stretch()
+            return self._supervisor, writer.index, writer.pack(tensor)
 
 
-def _unpack(packed: tuple[Policy | None, Any]) -> torch.Tensor:
-    policy, handle = packed
-    if policy is None:
-        return handle
-    assert isinstance(handle, Handle)
+def _unpack(packed: torch.Tensor | tuple[Supervisor | None, int, Handle]) -> torch.Tensor:
+    if isinstance(packed, torch.Tensor):
+        return packed
+    supervisor, index, handle = packed
+    if supervisor is None or modes.backward_pass_id() < 0:
+        return handle.open()
     try:
-        if modes.backward_pass_id() >= 0:
-            policy.enter_stretch(handle.index)
+        supervisor.enter_stretch(index)
         return handle.open()
     except Exception as error:
-        raise policy.failed(error)  # noqa: B904
+        raise supervisor.failed(error)  # noqa: B904
 
 
 def _user_line() -> str:

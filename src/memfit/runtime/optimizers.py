@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -32,9 +32,9 @@ class _Rehearsed:
     is_estimate: bool = False
 
 
-def as_optimizers(given: object) -> list[Optimizer]:
+def as_optimizers(given: Any) -> list[Optimizer]:
     several = isinstance(given, Iterable) and not isinstance(given, str | dict | torch.Tensor)
-    optimizers = list(given) if several else [given]  # type: ignore[call-overload]
+    optimizers: list[Any] = list(given) if several else [given]
     for optimizer in optimizers:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(

@@ -118,7 +118,7 @@ class Pilot:
         return Ground(census.live_bytes(self.device), stale_bytes, needs, reserve_bytes)
 
     def limit_bytes(self, ground: Ground) -> int:
-        """The budget, as far as it is known before the step is. A ratio is never below the floor."""
+        """The budget, as far as it is known before the step is."""
         if self.budget.ratio is not None:
             return UNLIMITED
         if self._limit_bytes is None:
@@ -126,17 +126,22 @@ class Pilot:
         return self._limit_bytes
 
     def budget_bytes(
-        self, trace: Trace, ground: Ground, scenario: Scenario, lean_bytes: int | None
+        self,
+        trace: Trace,
+        ground: Ground,
+        scenario: Scenario,
+        probe_bytes: int,
+        lean_bytes: int | None,
     ) -> int:
         if self.budget.ratio is None:
             return self.limit_bytes(ground)
-        problem = self.scheduler.problem(trace, scenario, UNLIMITED)
+        problem = self.scheduler.problem(trace, scenario, probe_bytes)
         highest = lowest = ground.base_bytes + problem.frontier.unfitted_bytes
         if self.budget.ratio < 1:
             lowest = ground.base_bytes + problem.leanest.peak_bytes
         if lean_bytes is not None:
             lowest = max(
-                lowest, self.floor(trace, scenario, ground, UNLIMITED, lean_bytes).peak_bytes
+                lowest, self.floor(trace, scenario, ground, probe_bytes, lean_bytes).peak_bytes
             )
         return lowest + round(self.budget.ratio * max(highest - lowest, 0)) + ground.reserve_bytes
 

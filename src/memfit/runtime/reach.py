@@ -68,6 +68,7 @@ def device_of(modules: Sequence[nn.Module], arguments: Iterable[Any]) -> torch.d
     device = devices.pop() if devices else torch.device("cpu")
     if device.type not in ("cpu", "cuda"):
         raise ValueError(
-            f"memfit fits steps on the CPU and on CUDA, not on {device.type!r}. Move the model first."
+            f"memfit fits steps on the CPU and on CUDA, not on {device.type!r}. "
+            "Move the model first."
         )
     return device

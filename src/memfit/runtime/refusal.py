@@ -138,8 +138,8 @@ def _error(
     if ran_out:
         headline = (
             (
-                f"The device ran out of memory in the first step, under {budget}. Either it has less "
-                "than that to give, or a kernel takes more than memfit foresaw."
+                f"The device ran out of memory in the first step, under {budget}. Either it has "
+                "less than that to give, or a kernel takes more than memfit foresaw."
             )
             if step.room_bytes > 0
             else headline
@@ -182,12 +182,27 @@ def _at_peak(modules: Sequence[nn.Module], floor: Floor) -> list[tuple[int, str]
             (floor.forward_bytes, "the first forward pass, and a loss outside the model"),
         ]
     step = floor.problem.step
-    peaks = [moment.peak_bytes for moment in verify(step.graph, schedule)]
-    index = schedule.order[peaks.index(schedule.peak_bytes)]
-    op, owner = step.graph.operators[index], step.owners.get(index)
-    name, own_bytes = op.name, op.workspace_bytes
-    if name != OPTIMIZER:
-        own_bytes += sum(step.graph.storage_bytes[s] for s in {*op.inputs, *op.outputs})
+
+    def footprint(index: int) -> int:
+        op = step.graph.operators[index]
+        storages = () if op.name == OPTIMIZER else {*op.inputs, *op.outputs[bool(op.overwrites) :]}
+        is_marker = not (op.cost_seconds or op.workspace_bytes)
+        return (
+            0
+            if is_marker
+            else op.workspace_bytes + sum(step.graph.storage_bytes[s] for s in storages)
+        )
+
+    # Near the floor many moments are equally high. The largest operator is the one to blame.
+    moments = zip(schedule.order, verify(step.graph, schedule), strict=True)
+    index = max(
+        (k for k, at in moments if at.peak_bytes >= 0.95 * schedule.peak_bytes), key=footprint
+    )
+    name, own_bytes, owner = (
+        step.graph.operators[index].name,
+        footprint(index),
+        step.owners.get(index),
+    )
     if owner and isinstance(owner.item, Op):
         where = ModuleNames(modules).of(owner.item)
         name = f"the operator {name} in {where}, with its inputs, outputs and workspace"

@@ -67,7 +67,7 @@ def _rehearse(
             contextlib.redirect_stdout(io.StringIO()),
             modes.fake_mode(),
             modes.Watcher(guesser.dispatch),
-            observer.observing(policy),
+            observer.observing(policy, None),
         ):
             result, is_complete = run(args, kwargs), True
         trace = observer.trace()

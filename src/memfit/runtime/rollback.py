@@ -54,7 +54,7 @@ class Journal:
         if storage_key(tensor) not in self._saved:
             with without_modes():
                 self._saved[storage_key(tensor)] = alias_of(tensor)
-                self._file.write(_bytes_of(tensor).cpu().numpy())
+                self._file.write(_bytes_of(tensor).cpu().numpy().data)
 
     def save_gradients(self, leaves: Sequence[torch.Tensor]) -> None:
         for leaf in leaves:
@@ -72,7 +72,7 @@ class Journal:
             for tensor in self._saved.values():
                 flat = _bytes_of(tensor)
                 host = flat.cpu()
-                self._file.readinto(host.numpy())
+                self._file.readinto(host.numpy().data)
                 if host is not flat:
                     flat.copy_(host)
             for device, old in self._generators.items():

@@ -34,6 +34,9 @@ class Choice:
     is_compiled: bool
     notes: tuple[str, ...]
 
+    def covers(self, call: int) -> bool:
+        return self.problem.resume is None or call < len(self.problem.resume.held)
+
 
 class Problem:
     def __init__(
@@ -43,6 +46,8 @@ class Problem:
         self.frontier = Frontier(step.graph)
         self.choice: Choice | None = None
         self.chosen_for_bytes = -1
+        self.probe_bytes = 0
+        """With much more room than this, more of its operators could be measured."""
         self._leanest: Schedule | None = None
 
     def schedule(self, room_bytes: int) -> Schedule | None:
@@ -84,10 +89,13 @@ class Scheduler:
     ) -> Problem:
         key = (trace, scenario, resume, self.costs.revision)
         problem = self._problems.pop(key, None)
-        if problem is None:
+        if problem is None or (
+            not problem.step.is_measured and probe_bytes > 2 * problem.probe_bytes
+        ):
             with progress("Measuring operators"):
                 step = step_graph.build(trace, scenario, self.costs, probe_bytes, resume)
             problem = Problem(trace, scenario, resume, step)
+            problem.probe_bytes = max(probe_bytes, 2**16)
         self._problems[key] = problem
         if len(self._problems) > _REMEMBERED:
             self._problems.popitem(last=False)
