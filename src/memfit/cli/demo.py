@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from memfit.errors import UsageError
+from memfit.report.plan import svg_file
 from memfit.sizes import format_size
 
 _SHARE = 1 / 3
@@ -44,6 +45,7 @@ def demo(
         float(budget) if budget and re.fullmatch(r"\d*\.\d+", budget) else budget
     )
     with _bad_input():
+        plot = svg_file(out)
         memfit.fit(model, given, optimizer=optimizer, backend=backend)
     memfit.unfit(model)
 
@@ -89,7 +91,7 @@ def demo(
     )
     print(f"largest relative difference in a gradient: {difference:.0e}")
     with _bad_input():
-        print(f"plot: {plan.save_svg(out)}")
+        print(f"plot: {plan.save_svg(plot)}")
 
 
 def _llama() -> tuple[Any, Any, dict[str, Any]]:

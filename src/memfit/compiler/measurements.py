@@ -26,9 +26,12 @@ class Measurements:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._known: dict[str, Measurement] = {}
+        self._lead = ""
+        """Ends a line that was cut short, so that it does not spoil the next."""
         with contextlib.suppress(OSError):
-            for line in path.read_bytes().splitlines():
-                with contextlib.suppress(ValueError, TypeError, KeyError):
+            for line in path.read_bytes().splitlines(keepends=True):
+                self._lead = "" if line.endswith(b"\n") else "\n"
+                with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError):
                     self._read(json.loads(line))
 
     def _read(self, entry: dict) -> None:
@@ -46,7 +49,8 @@ class Measurements:
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a", encoding="utf-8") as file:
-                file.write(line + "\n")
+                file.write(f"{self._lead}{line}\n")
+            self._lead = ""
 
 
 def measurements_for(device: torch.device) -> Measurements:

@@ -48,13 +48,7 @@ class Plan:
 
         In a distributed job the rank is added to the file's name.
         """
-        file = Path(path).expanduser()
-        if file.is_dir() or not file.suffix or os.fspath(path).endswith(("/", os.sep)):
-            file /= "memfit-frontier.svg"
-        elif file.suffix.lower() != ".svg":
-            raise ValueError(
-                f"save_svg() writes SVG. Give a folder or a name.svg, not {file.name!r}."
-            )
+        file = svg_file(path)
         if self.rank is not None:
             file = file.with_stem(f"{file.stem}-rank{self.rank}")
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -89,3 +83,12 @@ class Plan:
         if rest:
             rows.append(f"    {sum(row.overhead for row in rest):+6.1%}  {len(rest)} more modules")
         return rows
+
+
+def svg_file(path: str | os.PathLike[str]) -> Path:
+    file = Path(path).expanduser()
+    if file.is_dir() or not file.suffix or os.fspath(path).endswith(("/", os.sep)):
+        return file / "memfit-frontier.svg"
+    if file.suffix.lower() != ".svg":
+        raise ValueError(f"memfit writes SVG. Give a folder or a name.svg, not {file.name!r}.")
+    return file

@@ -1,0 +1,58 @@
+"""The `memfit` command."""
+
+import re
+import sys
+
+import pytest
+
+from memfit.cli.main import main
+from memfit.sizes import parse_size
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    def run(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["memfit", *arguments])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_the_demo_measures_a_lower_peak_and_writes_the_plot(run, tmp_path):
+    status, out, _ = run("demo", "--budget", "0.1", "-o", "plots")
+    assert status == 0
+    before, after = map(parse_size, re.findall(r"^(?:before|after) +(\S+ \S+)", out, re.M))
+    assert after <= parse_size(re.search(r"budget of (\S+ \S+)", out)[1]) < before / 2
+    assert float(re.search(r"gradient: (\S+)", out)[1]) < 1e-4
+    assert (tmp_path / "plots" / "memfit-frontier.svg").read_text().startswith("<svg")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--budget", "50%"], "does not say of what"),
+        (["--backend", "tvm"], "Unknown backend"),
+        (["-o", "plot.png"], "writes SVG"),
+        (["--no-such-flag"], "No such option"),
+    ],
+)
+def test_bad_usage_exits_with_2_before_any_work(run, arguments, cause):
+    status, out, err = run("demo", *arguments)
+    assert (status, out) == (2, "")
+    assert cause in err
+    assert "Measuring" not in err
+
+
+def test_a_budget_that_is_too_low_exits_with_1(run):
+    status, out, err = run("demo", "--budget", "1MiB")
+    assert (status, out) == (1, "")
+    assert "min_bytes=" in err
+
+
+def test_the_version(run):
+    status, out, _ = run("--version")
+    assert status == 0
+    assert re.fullmatch(r"memfit \d+\.\d+\.\d+\n", out)

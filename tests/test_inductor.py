@@ -1,0 +1,76 @@
+"""The compiled backend, and that the other needs no compiler."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import meter
+from support.models import Stack, graph_break, job, rows
+from support.training import share_of_plain
+from torch import nn
+
+import memfit
+
+
+@pytest.mark.parametrize("between", [None, graph_break])
+def test_the_floor_holds_in_compiled_code(between):
+    small = job(lambda: Stack(between, depth=4), tolerance=1e-3)
+    plain, fitted = small.check(backend="inductor")
+    assert share_of_plain(plain, fitted) < 0.6
+    compiled, total = map(int, re.search(r"compiled (\d+) of (\d+)", str(fitted.plan)).groups())
+    assert compiled > total / 2
+
+
+def test_a_changed_budget_gets_its_own_code():
+    model, batch = Stack(depth=4), rows()
+
+    def peak_bytes(ratio):
+        memfit.fit(model, ratio, optimizer=[], backend="inductor")
+        for _ in range(2):
+            model.zero_grad()
+            meter.reset_peak()
+            model(*batch).backward()
+        assert meter.counters.peak <= memfit.plan_of(model).budget_bytes
+        return meter.counters.peak
+
+    high, low, high_again = map(peak_bytes, (1.0, 0.0, 1.0))
+    assert low < 0.6 * high
+    assert high_again == high
+
+
+def test_forward_and_backward_drop_the_same_units():
+    def drop(x):
+        for _ in range(4):
+            x = nn.functional.dropout(x, 0.25) * 2
+        return x
+
+    x = torch.ones(2**16, requires_grad=True)
+    fitted = memfit.fit(lambda x: drop(x).sum(), 0.0, optimizer=[], backend="inductor")
+    masks = []
+    for _ in range(2):
+        total = fitted(x)
+        (gradient,) = torch.autograd.grad(total, x)
+        assert gradient.sum().item() == pytest.approx(total.item(), rel=1e-5)
+        masks.append(gradient.numpy() > 0)
+    assert (masks[0] != masks[1]).any()
+
+
+NO_COMPILER = """
+import sys, torch, memfit
+model = torch.nn.Sequential(*(m for _ in range(4) for m in (torch.nn.Linear(8, 8), torch.nn.GELU())))
+memfit.fit(model, 0.5, optimizer=[], backend=sys.argv[1])
+model(torch.randn(4096, 8)).sum().backward()
+assert memfit.plan_of(model).recomputed and model[0].weight.grad.any()
+"""
+
+
+@pytest.mark.parametrize(("backend", "warns"), [("eager", False), ("inductor", True)])
+def test_without_a_compiler(backend, warns, tmp_path):
+    bare = os.environ | {"PATH": "", "CXX": "absent", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", NO_COMPILER, backend]
+    done = subprocess.run(command, env=bare, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert ("Inductor could not compile" in done.stderr) == warns
