@@ -74,6 +74,21 @@ def test_a_probe_runs_only_within_its_room(cache):
     assert guess.workspace_bytes >= Costs(CPU, "model").of(op, values, 2**30).workspace_bytes
 
 
+@pytest.mark.parametrize("is_backward", [False, True])
+def test_a_convolution_whose_estimate_does_not_fit_is_measured_by_way_of_half_its_batch(
+    cache, is_backward
+):
+    image, weight = torch.randn(6, 48, 32, 32), torch.randn(16, 48, 3, 3)
+    settings = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
+    op, values = operator(aten.convolution.default, image, weight, None, *settings)
+    if is_backward:
+        arguments = torch.randn(6, 16, 32, 32), image, weight, None, *settings, [True, True, False]
+        op, values = operator(aten.convolution_backward.default, *arguments)
+    room_bytes = sum(v.nbytes for v in values) + estimates.workspace_bytes(op, values) - 1
+    with meter.limit(meter.reset_peak() + room_bytes):
+        assert Costs(CPU, "model").of(op, values, room_bytes).is_measured
+
+
 def test_each_distinct_operator_is_timed_once(cache):
     job().check(lambda peak: 0.5 * peak, costs="measure")
     (file,) = cache.iterdir()

@@ -48,7 +48,7 @@ def test_forward_and_backward_drop_the_same_units():
         return x
 
     x = torch.ones(2**16, requires_grad=True)
-    fitted = memfit.fit(lambda x: drop(x).sum(), 0.0, optimizer=[], backend="inductor")
+    fitted = memfit.fit(lambda x: drop(x).double().sum(), 0.0, optimizer=[], backend="inductor")
     masks = []
     for _ in range(2):
         total = fitted(x)
@@ -60,7 +60,8 @@ def test_forward_and_backward_drop_the_same_units():
 
 NO_COMPILER = """
 import sys, torch, memfit
-model = torch.nn.Sequential(*(m for _ in range(4) for m in (torch.nn.Linear(8, 8), torch.nn.GELU())))
+from torch import nn
+model = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(8, 8), nn.GELU())))
 memfit.fit(model, 0.5, optimizer=[], backend=sys.argv[1])
 model(torch.randn(4096, 8)).sum().backward()
 assert memfit.plan_of(model).recomputed and model[0].weight.grad.any()

@@ -25,7 +25,9 @@ def shapes(file, tag, kind):
 
 def test_the_printed_plan_has_both_peaks_the_cost_and_the_modules(plan):
     text = str(plan)
-    assert f"{format_size(plan.unfitted_bytes)} before, {format_size(plan.peak_bytes)} after" in text
+    assert (
+        f"{format_size(plan.unfitted_bytes)} before, {format_size(plan.peak_bytes)} after" in text
+    )
     assert f"{plan.overhead:+.1%} time" in text
     assert re.search(r"blocks\.\*(\.up)? +\d+ (addmm|gelu)", text)
     assert sum(row.overhead for row in plan.recomputed) == pytest.approx(plan.overhead)
@@ -56,7 +58,7 @@ def test_the_plot_shows_every_threshold_the_choice_and_the_budget(plan, tmp_path
 
 def test_a_budget_far_above_the_peak_stays_in_the_picture(plan, tmp_path):
     file = dataclasses.replace(plan, budget_bytes=2**40).save_svg(tmp_path / "plot.svg")
-    assert "budget 1.0 TiB →" in file.read_text(encoding="utf-8")
+    assert "budget 1.00 TiB →" in file.read_text(encoding="utf-8")
 
 
 def test_a_plot_in_another_format_is_refused(plan, tmp_path):
@@ -76,4 +78,5 @@ def test_only_long_work_shows_progress(monkeypatch, capsys, setting, is_shown):
         time.sleep(1)
     printed = capsys.readouterr()
     assert not printed.out
-    assert bool(re.fullmatch(r"memfit: Planning \(\d+ s\) down to 5 MiB\n", printed.err)) == is_shown
+    line = re.fullmatch(r"memfit: Planning \(\d+ s\) down to 5 MiB\n", printed.err)
+    assert bool(line) == is_shown

@@ -1,11 +1,14 @@
 """Storages, versions and operator schemas."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+
+from memfit._torch.modes import without_modes
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 # These return an alias, though their schemas do not say so.
@@ -62,6 +65,17 @@ def host_storages(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
             return [storage] if storage.data_ptr() else []
         except RuntimeError:
             return []
+
+
+def convolution_kernel(
+    image: Sequence[int], weight: Sequence[int], dtype: torch.dtype, settings: Sequence[Any]
+) -> object:
+    """Which CPU kernel PyTorch takes for these shapes. `settings` run from stride to groups."""
+    with without_modes():
+        element = torch.frombuffer(bytearray(dtype.itemsize), dtype=dtype)
+        return torch._C._select_conv_backend(  # type: ignore[attr-defined]
+            element.expand(image), element.expand(weight), None, *settings
+        )
 
 
 def is_operator(target: Any) -> bool:

@@ -1,5 +1,6 @@
 """What each operator costs in time and workspace: measured where the budget has room to."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import torch
 
 from memfit._torch import meter
 from memfit._torch.modes import is_rehearsal, without_autocast, without_modes
-from memfit._torch.tensors import is_mutating, is_operator, name_of
+from memfit._torch.tensors import convolution_kernel, is_mutating, is_operator, name_of
 from memfit.compiler import estimates, kernels
 from memfit.compiler.execute import State, generator_state, run_of, set_generator_state
 from memfit.compiler.ir import Layout, Op, Ref, Value, allocated_bytes, mapped
@@ -48,7 +49,7 @@ class Costs:
         if seconds is None:
             seconds = estimates.seconds(op, values)
         if found is None:
-            return Cost(seconds, estimates.workspace_bytes(op, values), False)
+            return Cost(seconds, self._most_workspace_bytes(op, values, room_bytes), False)
         return Cost(seconds, found.workspace_bytes + estimates.generator_bytes(op), True)
 
     def is_unknown(self, op: Op, values: Sequence[Value]) -> bool:
@@ -76,6 +77,14 @@ class Costs:
             self._record(_signature(op, values), op, values, peak_bytes, None)
             self.revision += 1
 
+    def _most_workspace_bytes(self, op: Op, values: Sequence[Value], room_bytes: int) -> int:
+        """A convolution's estimate is loose, and half its batch may be small enough to measure."""
+        guess_bytes = estimates.workspace_bytes(op, values)
+        half = _half_batch(op, values)
+        if half is None:
+            return guess_bytes
+        return min(guess_bytes, 2 * self.of(*half, room_bytes).workspace_bytes)
+
     def _probe(
         self, key: str, op: Op, values: Sequence[Value], room_bytes: int
     ) -> Measurement | None:
@@ -84,7 +93,10 @@ class Costs:
             return None
         stand_in, inputs = _on_own_inputs(op, len(values))
         operands = [*inputs.values(), *(values[value] for value in op.writes)]
-        if sum(map(self.size, operands)) + estimates.workspace_bytes(op, values) > room_bytes:
+        left_bytes = room_bytes - sum(map(self.size, operands))
+        if estimates.workspace_bytes(op, values) > left_bytes and (
+            self._most_workspace_bytes(op, values, room_bytes) > left_bytes
+        ):
             return None
         run = run_of(stand_in, values, op.target, op.writes)
         draws = generator_state(op.draws_on) if op.draws_on else None
@@ -165,6 +177,34 @@ def _on_own_inputs(op: Op, first_free: int) -> tuple[Op, dict[int, Value]]:
     args, kwargs = mapped(Ref, moved.__getitem__, (op.args, op.kwargs))
     args, kwargs = mapped(torch.Generator, lambda own: own.clone_state(), (args, kwargs))
     return Op(op.target, args, kwargs, op.outputs), inputs
+
+
+def _half_batch(op: Op, values: Sequence[Value]) -> tuple[Op, list[Value]] | None:
+    """A convolution on the CPU at half its batch, if that runs the same kernel.
+
+    cuDNN chooses its algorithm by the batch too, and does not say which.
+    """
+    image = {"convolution": 0, "convolution_backward": 1}.get(name_of(op.target))
+    if image is None or op.refs[0].layout.device.type != "cpu" or op.refs[0].layout.shape[0] < 2:
+        return None
+
+    def halved(layout: Layout) -> Layout:
+        return layout._replace(shape=((layout.shape[0] + 1) // 2, *layout.shape[1:]))
+
+    whole, weight = (ref.layout for ref in op.args[image : image + 2])
+    settings = op.args[image + 3 : image + 9]
+    kinds = {
+        convolution_kernel(it.shape, weight.shape, it.dtype, settings)
+        for it in (whole, halved(whole))
+    }
+    if len(kinds) > 1:
+        return None
+    batches = (Ref(ref.value, halved(ref.layout), ref.offset_bytes) for ref in op.args[: image + 1])
+    smaller = list(values)
+    if op.outputs[0] is not None:
+        layout = halved(values[op.outputs[0]].layout)
+        smaller[op.outputs[0]] = Value(layout, layout.dense_bytes)
+    return dataclasses.replace(op, args=(*batches, *op.args[image + 1 :])), smaller
 
 
 def _filled(layout: Layout) -> torch.Tensor:
