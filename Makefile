@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: demo test lint sweep packages
+.PHONY: demo test lint sweep bench packages
 
 demo: $(READY)
 	$(BIN)/memfit demo
@@ -16,9 +16,15 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Many more random models and graphs than `make test` tries.
+# Many more random models than `make test` tries.
 sweep: $(READY)
 	MEMFIT_SEEDS=240 $(BIN)/pytest tests/test_random_models.py
+
+bench: $(READY)
+	$(BIN)/python benchmarks/fit.py
+
+packages:
+	PYTHON=$(PYTHON) .ci/packages
 
 $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv

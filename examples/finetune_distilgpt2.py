@@ -1,6 +1,6 @@
 """Fine-tunes pretrained DistilGPT2 on a text file, within a memory budget.
 
-    python examples/finetune_distilgpt2.py --budget 2.2GiB
+    python examples/finetune_distilgpt2.py --budget 1.6GiB
 
 Without --text it learns Python's own language reference, which every installation has.
 """
@@ -20,7 +20,7 @@ NAME = "distilbert/distilgpt2"
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--budget", default="2.2GiB", help='a size, "auto", or "none" for plain')
+    parser.add_argument("--budget", default="1.6GiB", help='a size, "auto", or "none" for plain')
     parser.add_argument("--backend", choices=["eager", "inductor"], default="eager")
     parser.add_argument("--text", type=Path, help="a UTF-8 file to train on")
     parser.add_argument("--steps", type=int, default=10)

@@ -29,7 +29,7 @@ def test_the_printed_plan_has_both_peaks_the_cost_and_the_modules(plan):
         f"{format_size(plan.unfitted_bytes)} before, {format_size(plan.peak_bytes)} after" in text
     )
     assert f"{plan.overhead:+.1%} time" in text
-    assert re.search(r"blocks\.\*(\.up)? +\d+ (addmm|gelu)", text)
+    assert re.search(r"blocks\.\* \(Block\) +\d+ gelu", text)
     assert sum(row.overhead for row in plan.recomputed) == pytest.approx(plan.overhead)
 
 

@@ -23,12 +23,14 @@ class ModuleNames:
 
     def of(self, op: Op) -> str:
         """Numbers in a path are left open, since layers are alike and one graph can serve all."""
-        name = next(
-            (self._names[key] for key, _ in reversed(op.modules) if key in self._names), None
+        name, kind = next(
+            ((self._names[key], kind) for key, kind in reversed(op.modules) if key in self._names),
+            (None, None),
         )
         if name is None and op.modules:
             return op.modules[-1][1]
-        return re.sub(r"(?<![^.])\d+(?![^.])", "*", name or "the top level")
+        path = re.sub(r"(?<![^.])\d+(?![^.])", "*", name or "the top level")
+        return f"{path} ({kind})" if path.endswith("*") else path
 
 
 def describe(pilot: Pilot, latest: Latest, modules: Sequence[nn.Module]) -> Plan:
