@@ -81,7 +81,8 @@ hoarding.register_autograd(
 )
 
 
-@pytest.mark.parametrize("hoards", [(2**23, 0), (0, 2**23)], ids=["forward", "backward"])
+# The sizes differ, or the second case would know the call from the first one's measurement.
+@pytest.mark.parametrize("hoards", [(2**23, 0), (0, 9 * 2**20)], ids=["forward", "backward"])
 def test_running_out_in_the_first_step_becomes_the_error(hoards):
     model = Stack()
     model.blocks[2].register_forward_hook(lambda *call: hoarding(call[2], *hoards))

@@ -73,7 +73,7 @@ def convolution_kernel(
     """Which CPU kernel PyTorch takes for these shapes. `settings` run from stride to groups."""
     with without_modes():
         element = torch.frombuffer(bytearray(dtype.itemsize), dtype=dtype)
-        return torch._C._select_conv_backend(  # type: ignore[attr-defined]
+        return torch._C._select_conv_backend(
             element.expand(image), element.expand(weight), None, *settings
         )
 
