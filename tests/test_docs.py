@@ -1,7 +1,8 @@
 """The Python examples of the README and the manual run, and their links lead somewhere."""
 
 import re
-import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,12 +16,15 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
-def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     script = tmp_path / "example.py"
     script.write_text("\n".join(examples(page)), "utf-8")
-    runpy.run_path(str(script))
-    assert capsys.readouterr().out
+    # In a process of its own, since Dynamo keeps the globals of a traced script alive.
+    command = [sys.executable, script]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout
+    assert "BudgetWarning" not in done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
