@@ -12,6 +12,10 @@ def _own_cache(tmp_path_factory):
     torch.set_num_threads(1)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Tests collect garbage often, and need not search the imported modules for it.
+
+
 @pytest.fixture(autouse=True)
 def _fresh_dynamo():
     yield
