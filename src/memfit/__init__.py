@@ -1,4 +1,4 @@
-"""Fit a PyTorch training step in a byte budget, with training unchanged."""
+"""See where a PyTorch training step's memory goes, and make it fit a budget in bytes."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -7,16 +7,29 @@ from memfit.errors import BudgetError, BudgetWarning
 from memfit.report.plan import Plan
 
 if TYPE_CHECKING:
+    from memfit.recorder.api import record
+    from memfit.recording import Recording, load
     from memfit.runtime.api import fit, plan_of, unfit
 
-__all__ = ["BudgetError", "BudgetWarning", "Plan", "fit", "plan_of", "unfit"]
+__all__ = [
+    "BudgetError",
+    "BudgetWarning",
+    "Plan",
+    "Recording",
+    "fit",
+    "load",
+    "plan_of",
+    "record",
+    "unfit",
+]
+_HOMES = {"record": "recorder.api", "Recording": "recording", "load": "recording"}
 
 
 def __getattr__(name: str) -> Any:
     """Imports PyTorch only once something needs it."""
     if name not in __all__:
         raise AttributeError(f"module 'memfit' has no attribute {name!r}")
-    return getattr(importlib.import_module("memfit.runtime.api"), name)
+    return getattr(importlib.import_module(f"memfit.{_HOMES.get(name, 'runtime.api')}"), name)
 
 
 def __dir__() -> list[str]:

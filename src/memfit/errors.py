@@ -27,5 +27,13 @@ class UsageError(Exception):
     """The command was given something that it cannot use."""
 
 
+class UnreadableFileError(UsageError, ValueError):
+    """A file holds no recording that memfit can read."""
+
+
+class CannotRecordError(UsageError, RuntimeError):
+    """A recording cannot start."""
+
+
 class InvalidScheduleError(RuntimeError):
     """The verifier refused a schedule, so it did not run. This is a bug in memfit."""

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import re
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ ModulePath = tuple[tuple[int, str], ...]
 
 _ENTRY = "memfit_step"
 _entry_numbers = itertools.count()
+_TRACED_CALL = re.compile(r'File "(.+)", line (\d+), in (.+)')
 _DYNAMO_SETTINGS = {
     # Sizes and numbers that depend on data end a graph, since a plan needs them beforehand.
     "capture_scalar_outputs": False,
@@ -222,6 +224,11 @@ def modules_of(node: fx.Node) -> ModulePath:
         (int(key) if key.isdigit() else 0, getattr(kind, "__name__", str(kind)))
         for key, kind in entries
     )
+
+
+def lines_of(node: fx.Node) -> tuple[tuple[str, int, str], ...]:
+    calls = _TRACED_CALL.findall(node.meta.get("stack_trace") or "")
+    return tuple((file, int(line), function) for file, line, function in calls)
 
 
 def user_memory_ratio() -> float | None:

@@ -11,6 +11,11 @@ from torch import autograd
 T = TypeVar("T")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError)
+
+
 def metered(device: torch.device, call: Callable[[], T]) -> tuple[T, int | None]:
     """Runs `call` once, on this thread. The peak is None where no meter is to be had."""
     if device.type == "cuda":

@@ -1,16 +1,21 @@
 """The entry point. Exit 0 is fine, 1 is over budget, and 2 is bad usage or input."""
 
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from memfit.cli.demo import demo
+from memfit.cli.run import run
+from memfit.cli.show import show
 from memfit.errors import BudgetError, UsageError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
+app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(show)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -25,12 +30,18 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Fit a PyTorch training step in a byte budget, with training unchanged."""
+    """See where a PyTorch training step's memory goes, and make it fit a budget in bytes."""
 
 
 def main() -> None:
+    # A user's program runs out here, where nothing catches its exceptions or its Ctrl-C.
+    programs: list[Callable[[], None]] = []
     try:
-        app()
+        app(obj=programs)
     except (BudgetError, UsageError) as error:
         print(f"memfit: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, BudgetError) else 2)
+    except SystemExit:
+        if not programs:
+            raise
+    programs[0]()

@@ -17,11 +17,11 @@ import torch
 from torch import fx
 
 from memfit._torch.inductor import Compiled, compile_graph
-from memfit._torch.modes import fake_mode, without_autocast, without_modes
+from memfit._torch.modes import backward_pass_id, fake_mode, without_autocast, without_modes
 from memfit._torch.tensors import is_operator, name_of, returns_list, storage_key
 from memfit.compiler import kernels
 from memfit.compiler.costs import Costs
-from memfit.compiler.execute import Emit, Run, State, as_traced
+from memfit.compiler.execute import Emit, Run, State, as_traced, on_recomputed
 from memfit.compiler.ir import Layout, Ref, Value, mapped
 from memfit.compiler.joint import Joint
 from memfit.compiler.tally import Tally
@@ -38,6 +38,8 @@ class _Piece:
     inputs: tuple[int, ...]
     outputs: tuple[tuple[int, Value], ...]
     frees: tuple[int, ...]
+    from_forward: tuple[int, ...]
+    """The outputs that the forward pass's operators make."""
 
     def __call__(self, state: State) -> None:
         tensors = state.tensors
@@ -47,6 +49,9 @@ class _Piece:
         results = self.compiled.run(arguments)
         for (value, traced), tensor in zip(self.outputs, results, strict=True):
             tensors[value] = as_traced(tensor, traced)
+        if on_recomputed and backward_pass_id() >= 0:
+            for listener in on_recomputed:
+                listener([tensors[value] for value in self.from_forward])
 
 
 class Inductor:
@@ -135,7 +140,9 @@ class Job:
         compiled = self._inductor.compiled(graph, [joint.values[value] for value in inputs])
         if compiled is None:
             return None
-        piece = _Piece(compiled, inputs, tuple((v, joint.values[v]) for v in outputs), frees)
+        forward = {value for run in runs if not run.op.is_backward for value in run.op.writes}
+        traced = tuple((value, joint.values[value]) for value in outputs)
+        piece = _Piece(compiled, inputs, traced, frees, tuple(forward.intersection(outputs)))
         growth_bytes = self._growth_bytes(joint, piece)
         if growth_bytes is None or before_bytes + growth_bytes > self._room_bytes:
             return None

@@ -125,6 +125,8 @@ class Op:
     is_backward: bool = False
     modules: tuple[tuple[int, str], ...] = ()
     """The `id` and class name of each module that it is in, from the outermost."""
+    lines: tuple[tuple[str, int, str], ...] = ()
+    """The file, line and function of each call that it was traced in, from the outermost."""
 
     @functools.cached_property
     def refs(self) -> tuple[Ref, ...]:

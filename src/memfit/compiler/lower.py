@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from memfit._torch import tensors
-from memfit._torch.capture import Captured, NotCapturedError, is_backward, modules_of
+from memfit._torch.capture import Captured, NotCapturedError, is_backward, lines_of, modules_of
 from memfit.compiler import kernels
 from memfit.compiler.ir import Layout, Op, Ref, Value, View, flat_results, leaves, mapped
 from memfit.compiler.joint import Joint
@@ -158,6 +158,7 @@ class _Lowering:
             draws_on=written[0].layout.device if draws else None,
             is_backward=is_backward(node),
             modules=self.captured.owner + modules_of(node),
+            lines=lines_of(node),
         )
         if draws and op.is_backward:
             op = dataclasses.replace(op, rerun=Rerun.NEVER)
@@ -262,9 +263,8 @@ def _split_dropout(op: Op, written: Sequence[Ref]) -> list[Op]:
     def masked(tensor: Ref, mask: Ref, keep: float) -> Op:
         args = (tensor, mask, keep, written[0].layout)
         outputs = (written[0].value,)
-        return Op(
-            kernels.apply_mask, args, {}, outputs, is_backward=op.is_backward, modules=op.modules
-        )
+        place = {"is_backward": op.is_backward, "modules": op.modules, "lines": op.lines}
+        return Op(kernels.apply_mask, args, {}, outputs, **place)  # type: ignore[arg-type]
 
     if op.target is aten.native_dropout_backward.default and op.args[2] > 0:
         return [masked(op.args[0], op.args[1], 1 / op.args[2])]

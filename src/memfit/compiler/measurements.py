@@ -8,13 +8,13 @@ import contextlib
 import functools
 import hashlib
 import json
-import os
 import platform
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
 import torch
+
+from memfit.files import cache_folder
 
 
 class Measurement(NamedTuple):
@@ -63,9 +63,8 @@ def measurements_for(device: torch.device) -> Measurements:
         setup += [cudnn.benchmark, cudnn.deterministic, backends.cuda.matmul.fp32_precision]
     else:
         setup += [device.type, _processor(), torch.get_num_threads(), backends.mkldnn.enabled]
-    folder = os.environ.get("MEMFIT_CACHE_DIR") or platformdirs.user_cache_dir("memfit")
     name = hashlib.sha256(repr(setup).encode()).hexdigest()[:16]
-    return _opened(Path(folder) / f"operators-{name}.jsonl")
+    return _opened(cache_folder() / f"operators-{name}.jsonl")
 
 
 @functools.cache

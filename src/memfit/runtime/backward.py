@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from memfit._torch import modes
+from memfit._torch.meter import is_out_of_memory
 from memfit.errors import BudgetError, BudgetWarning
 from memfit.runtime import census
 from memfit.runtime.graph_run import GraphRun, changed_in_place
@@ -176,8 +177,3 @@ def _held_by(run: GraphRun | Stretch | None) -> frozenset[int]:
     if isinstance(run, GraphRun):
         return run.held()
     return frozenset([SAVED] if run is not None and run.is_held() else [])
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError)

@@ -12,9 +12,9 @@ from memfit._torch.modes import without_modes
 from memfit._torch.tensors import host_storages
 
 
-def instances_of(kind: type, objects: Iterable[Any] | None = None) -> list[Any]:
+def instances_of(kind: type | tuple[type, ...], objects: Iterable[Any] | None = None) -> list[Any]:
     # Not isinstance(), which wakes lazy proxies by asking for their `__class__`.
-    kinds, queue = set(), [kind]
+    kinds, queue = set(), list(kind) if isinstance(kind, tuple) else [kind]
     while queue:
         kinds.add(queue[-1])
         queue += type.__subclasses__(queue.pop())

@@ -13,10 +13,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from memfit._torch import capture, modes
+from memfit._torch.meter import is_out_of_memory
 from memfit.compiler.costs import Costs
 from memfit.errors import BudgetError, BudgetWarning
 from memfit.runtime import observer, refusal, region
-from memfit.runtime.backward import Backward, is_out_of_memory
+from memfit.runtime.backward import Backward
 from memfit.runtime.budget import Budget
 from memfit.runtime.optimizers import Optimizers, find_optimizers
 from memfit.runtime.pilot import Pilot

@@ -1,0 +1,140 @@
+"""The probe: C++ that watches allocators and operators, built against the user's own PyTorch.
+
+Nothing here imports PyTorch, so the probe can be built before a program that is to be recorded
+has set up its environment.
+"""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any, Protocol
+
+from memfit.errors import CannotRecordError
+from memfit.files import cache_folder, draft_of
+
+_NAME = "memfit_probe"
+_SOURCES = Path(__file__).parent
+
+
+class Probe(Protocol):
+    def start(self, landmarks: list[Any], labels: dict[int, int], tensor: type, limit: int) -> None:
+        """`labels` maps the `id` of a module or optimizer to its number, and is read live."""
+
+    def stop(self) -> None: ...
+
+    def wait_for_errand(self, has_finished_one: bool) -> tuple[int, Any]:
+        """For the clerk's thread. The thread that asks is stopped until the next call."""
+
+    def ask_clerk(self, errand: int, subject: Any = ...) -> None: ...
+
+    def take(self) -> tuple[bytes, bytes, list[str], list[Any], dict[Any, int]]:
+        """The events, sites, names and links of stacks since the last call, and all origins."""
+
+    def declare(self, tensors: list[Any], kind: int, detail: int, found_as: int) -> None:
+        """Logs `kind`, unless 0, for the storages of each (tensor, label). Any on the CPU that is
+        not known yet is first logged as `found_as`."""
+
+    def set_bound(self, key: int, nbytes: int, ignored: object = ...) -> None:
+        """Logs older memory that has no storage, or with 0 bytes its end."""
+
+    def watch_cuda(self, device_count: int) -> None: ...
+
+    def cuda_ran_out(self, index: int, nbytes: int, total: int, free: int) -> None: ...
+
+    def on_collection(self, phase: str, info: Any) -> None:
+        """For `gc.callbacks`."""
+
+
+@functools.cache
+def load(library: Path) -> Probe:
+    """PyTorch must have been imported."""
+    spec = importlib.util.spec_from_file_location(_NAME, library)
+    assert spec is not None
+    try:
+        module: Any = importlib.util.module_from_spec(spec)
+    except ImportError as error:
+        raise CannotRecordError(
+            f"The recorder does not load ({error}). Delete {library} to have it built again."
+        ) from None
+    return module
+
+
+_built: list[Path] = []
+
+
+def build() -> Path:
+    """The library, from the cache if it is there. A process keeps to the first that it got."""
+    if _built:
+        return _built[0]
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise CannotRecordError("Recording needs PyTorch: pip install torch")
+    torch_folder = Path(spec.origin).parent
+    library = cache_folder() / f"probe-{_fingerprint(torch_folder)}.so"
+    if not library.exists():
+        command = _command(torch_folder)
+        try:
+            _compile(command, library)
+        except OSError:
+            library = Path(tempfile.mkdtemp(prefix="memfit-")) / library.name
+            _compile(command, library)
+    _built.append(library)
+    return library
+
+
+def _fingerprint(torch_folder: Path) -> str:
+    files = [*sorted(_SOURCES.glob("*.h")), _SOURCES / "probe.cpp", torch_folder / "version.py"]
+    digest = hashlib.sha256(f"{sysconfig.get_config_var('SOABI')} {platform.libc_ver()}".encode())
+    for file in files:
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _command(torch_folder: Path) -> list[str]:
+    if sys.platform == "win32":
+        raise CannotRecordError("Recording does not work on Windows yet. Use WSL.")
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(compiler[0]):
+        raise CannotRecordError(
+            f"Recording needs a C++ compiler once, and {compiler[0]!r} was not found. Install "
+            "one (apt install g++, conda install cxx-compiler), or name it in CXX."
+        )
+    python_headers = Path(sysconfig.get_path("include"))
+    if not (python_headers / "Python.h").exists():
+        raise CannotRecordError(
+            f"Recording needs Python's headers once, and {python_headers} does not have them. "
+            "Install them (apt install python3-dev)."
+        )
+    command = [
+        *compiler,
+        "-std=c++20",
+        "-O2",
+        "-DNDEBUG",
+        "-shared",
+        "-fPIC",
+        "-fvisibility=hidden",
+    ]
+    command += ["-isystem", str(torch_folder / "include"), f"-I{python_headers}"]
+    command += [str(_SOURCES / "probe.cpp"), f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu"]
+    return command + ["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")
+
+
+def _compile(command: list[str], library: Path) -> None:
+    with draft_of(library) as draft:
+        done = subprocess.run([*command, "-o", draft], capture_output=True, errors="replace")
+        if done.returncode:
+            errors = [line for line in done.stderr.splitlines() if "error" in line]
+            cause = errors[0] if errors else f"exit status {done.returncode}"
+            raise CannotRecordError(
+                f"{command[0]} could not build the recorder ({cause}). It needs C++20, as in "
+                "g++ 11 or clang++ 14. Name such a compiler in CXX."
+            )

@@ -1,0 +1,242 @@
+// Reads off the Python stack where a thread is: lines, module, optimizer, checkpoint.
+//
+// Nothing is hooked or patched, so Dynamo sees the same program with and without a recording.
+// No Python code runs on the calling thread. The GIL guards all the state here.
+#pragma once
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <Python.h>
+
+#include <memory>
+
+#include "blocks.h"
+#include "clerk.h"
+
+namespace memfit {
+
+struct Decref {
+  void operator()(void* object) const { Py_DECREF(static_cast<PyObject*>(object)); }
+};
+using Owned = std::unique_ptr<PyObject, Decref>;
+
+// What a frame means, as in `memfit._torch.landmarks`.
+enum Role : int {
+  kPlain = 0, kModuleCall, kCompiledCall, kOptimizerStep, kOptimizerCode, kEngine, kCheckpoint,
+  kPlannedOperator, kTool
+};
+
+struct Link {
+  PyObject* code;
+  int32_t parent, instruction;
+  bool operator==(const Link&) const = default;
+};
+
+struct Stacks {
+  Owned landmarks;    // [(end of a file's name, function or "", role)]
+  Owned labels;       // {id(module or optimizer): label}, kept by the clerk
+  Owned tensor_type;
+  Owned origins{PyDict_New()};  // {where a planned operator comes from: number}
+  Owned new_links{PyList_New(0)};
+  std::unordered_map<PyObject*, std::pair<Owned, Role>> roles;
+  std::unordered_map<Link, int32_t, HashBytes> links;
+};
+
+inline Stacks* stacks = nullptr;
+inline int walkers = 0;  // A walk lets go of the GIL when it asks the clerk, and `stacks` must stay.
+
+struct Place {
+  Site site;
+  int32_t optimizer = 0;
+  bool is_in_module = false;
+  bool starts_forward = false;
+  Site root;  // The outermost call of a model.
+  bool is_new_root = false;
+};
+
+inline Role role_of(PyObject* code) {
+  if (auto known = stacks->roles.find(code); known != stacks->roles.end())
+    return known->second.second;
+  const auto* details = reinterpret_cast<PyCodeObject*>(code);
+  Role role = kPlain;
+  for (Py_ssize_t at = 0; !role && at < PyList_GET_SIZE(stacks->landmarks.get()); ++at) {
+    PyObject* landmark = PyList_GET_ITEM(stacks->landmarks.get(), at);
+    PyObject *file = PyTuple_GET_ITEM(landmark, 0), *function = PyTuple_GET_ITEM(landmark, 1);
+    const bool is_named = !PyUnicode_GET_LENGTH(function) || !PyUnicode_Compare(function, details->co_name);
+    if (is_named && PyUnicode_Contains(details->co_filename, file) == 1)
+      role = Role(PyLong_AsLong(PyTuple_GET_ITEM(landmark, 2)));
+  }
+  stacks->roles.try_emplace(code, Owned(Py_NewRef(code)), role);
+  return role;
+}
+
+inline PyFrameObject* as_frame(const Owned& frame) {
+  return reinterpret_cast<PyFrameObject*>(frame.get());
+}
+
+inline Owned or_nothing(PyObject* result) {
+  if (!result) PyErr_Clear();
+  return Owned(result);
+}
+
+inline Owned variable(const Owned& frame, const char* name) {
+#if PY_VERSION_HEX >= 0x030C0000
+  return or_nothing(PyFrame_GetVarString(as_frame(frame), name));
+#else
+  const Owned locals = or_nothing(PyFrame_GetLocals(as_frame(frame)));
+  return locals ? or_nothing(PyMapping_GetItemString(locals.get(), name)) : nullptr;
+#endif
+}
+
+inline Owned attribute(const Owned& object, const char* name) {
+  return object ? or_nothing(PyObject_GetAttrString(object.get(), name)) : nullptr;
+}
+
+inline int32_t label_of(const Owned& object) {
+  if (!object) return 0;
+  const Owned key(PyLong_FromVoidPtr(object.get())), labels(Py_NewRef(stacks->labels.get()));
+  if (!PyDict_GetItem(labels.get(), key.get())) ask(kName, object.get());
+  PyObject* label = PyDict_GetItem(labels.get(), key.get());
+  return label ? PyLong_AsLong(label) : 0;
+}
+
+inline int32_t origin_of(const Owned& frame) {
+  const Owned op = attribute(variable(frame, "self"), "op");
+  const Owned is_backward = attribute(op, "is_backward"), modules = attribute(op, "modules"),
+              lines = attribute(op, "lines");
+  if (!is_backward || !modules || !lines) return 0;
+  const Owned origin(PyTuple_Pack(3, is_backward.get(), modules.get(), lines.get()));
+  const Owned next(PyLong_FromLong(PyDict_GET_SIZE(stacks->origins.get()) + 1));
+  return PyLong_AsLong(PyDict_SetDefault(stacks->origins.get(), origin.get(), next.get()));
+}
+
+// A frame's address may serve the next call too, so the frame itself must carry the mark. This
+// flag matters only to a debugger that steps through one of PyTorch's own wrappers.
+inline bool is_first_visit(const Owned& frame) {
+  static PyObject* flag = PyUnicode_InternFromString("f_trace_lines");
+  if (or_nothing(PyObject_GetAttr(frame.get(), flag)).get() != Py_True) return false;
+  return PyObject_SetAttr(frame.get(), flag, Py_False) == 0;
+}
+
+inline const c10::TensorImpl* tensor_in(PyObject* object) {
+  static PyObject* name = PyUnicode_InternFromString("_cdata");
+  if (!PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(stacks->tensor_type.get())))
+    return nullptr;
+  using at::impl::PythonTorchFunctionTLS;
+  const auto before = PythonTorchFunctionTLS::get_disabled_state();
+  PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED);
+  const Owned address = or_nothing(PyObject_GenericGetAttr(object, name));
+  PythonTorchFunctionTLS::set_disabled_state(before);
+  return address ? static_cast<c10::TensorImpl*>(PyLong_AsVoidPtr(address.get())) : nullptr;
+}
+
+inline void note_arguments(PyObject* tree, Kind kind, const Site& site, int depth = 4) {
+  if (!tree || !depth) return;
+  if (PyTuple_Check(tree) || PyList_Check(tree)) {
+    for (Py_ssize_t at = 0; at < PySequence_Fast_GET_SIZE(tree); ++at)
+      note_arguments(PySequence_Fast_GET_ITEM(tree, at), kind, site, depth - 1);
+  } else if (PyDict_Check(tree)) {
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0; PyDict_Next(tree, &at, &key, &value);)
+      note_arguments(value, kind, site, depth - 1);
+  } else if (const auto* tensor = tensor_in(tree)) {
+    std::lock_guard held(lock);
+    for_each_block(tensor, kAllocate, {.stack = site.stack}, [&](const Found& found) {
+      if (!found.block || !found.block->is_explained)
+        journal.add(kind, site, found.device, found.address);
+    });
+  }
+}
+
+struct Walked {
+  Owned frame;
+  PyObject* code;
+  Role role;
+};
+
+// From the innermost frame to the outermost, or to where the running backward pass began.
+inline std::vector<Walked> walk() {
+  std::vector<Walked> frames;
+  frames.reserve(64);
+  Owned frame(Py_XNewRef(reinterpret_cast<PyObject*>(PyEval_GetFrame())));
+  while (frame) {
+    const Owned code(reinterpret_cast<PyObject*>(PyFrame_GetCode(as_frame(frame))));
+    const Role role = role_of(code.get());
+    if (role == kEngine) break;
+    if (role == kTool) frames.clear();
+    Owned caller(reinterpret_cast<PyObject*>(PyFrame_GetBack(as_frame(frame))));
+    frames.push_back({std::exchange(frame, std::move(caller)), code.get(), role});
+  }
+  return frames;
+}
+
+inline int32_t link(int32_t parent, const Walked& at) {
+  const Link key{at.code, parent, PyFrame_GetLasti(as_frame(at.frame))};
+  if (auto known = stacks->links.find(key); known != stacks->links.end()) return known->second;
+  const auto* code = reinterpret_cast<PyCodeObject*>(at.code);
+  const int line = PyFrame_GetLineNumber(as_frame(at.frame));
+  const Owned entry(Py_BuildValue("iOiO", parent, code->co_filename, line, code->co_name));
+  const auto [stored, is_new] = stacks->links.try_emplace(key, stacks->links.size() + 1);
+  if (is_new) PyList_Append(stacks->new_links.get(), entry.get());
+  return stored->second;
+}
+
+inline Place read_frames() {
+  Place place;
+  Site& site = place.site;
+  const Owned *root = nullptr, *module = nullptr, *planned = nullptr;
+  const auto frames = walk();
+  for (auto at = frames.rbegin(); at != frames.rend(); ++at) {
+    const size_t known_links = stacks->links.size();
+    site.stack = link(site.stack, *at);
+    const bool is_module = at->role == kModuleCall;
+    if (is_module || (at->role == kCompiledCall && !(site.flags & kInOptimizer))) {
+      site.flags = (site.flags & ~kInOptimizer) | kInModel;
+      if (!(is_module && module) && is_first_visit(at->frame)) {
+        const Site entry{site.stack, is_module ? label_of(variable(at->frame, "self")) : 0, 0, 0, 0, kInModel};
+        for (const char* name : {"args", "kwargs", "runtime_args"})
+          note_arguments(variable(at->frame, name).get(), is_module ? kArgument : kRead, entry);
+        if (!root) {
+          place.starts_forward = true, place.root = entry;
+          place.is_new_root = !is_module && stacks->links.size() > known_links;
+        }
+      }
+      if (!root) root = &at->frame;
+      if (is_module) module = &at->frame;
+    } else if (at->role == kOptimizerStep || at->role == kOptimizerCode) {
+      site.flags = (site.flags & ~kInModel) | kInOptimizer;
+      if (at->role == kOptimizerStep && !place.optimizer)
+        place.optimizer = label_of(variable(at->frame, "self"));
+    } else if (at->role == kCheckpoint) {
+      site.flags |= kRecomputing;
+    } else if (at->role == kPlannedOperator) {
+      planned = &at->frame;
+    } else if (at->role == kTool) {
+      site.flags |= kTooling;
+    }
+  }
+  if (module) site.module = label_of(variable(*module, "self")), place.is_in_module = true;
+  if (planned) site.origin = origin_of(*planned);
+  return place;
+}
+
+inline thread_local bool is_walking = false;  // The collector may run finalizers meanwhile.
+
+inline Place where_am_i() {
+  if (is_walking || !PyGILState_GetThisThreadState()) return {};
+  is_walking = true;
+  const auto gil = PyGILState_Ensure();
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  Place place;
+  if (is_recording) {
+    ++walkers;
+    place = read_frames();
+    --walkers;
+  }
+  PyErr_Restore(type, value, traceback);
+  PyGILState_Release(gil);
+  is_walking = false;
+  return place;
+}
+
+}  // namespace memfit

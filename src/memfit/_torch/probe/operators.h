@@ -1,0 +1,266 @@
+// Follows operators and backward nodes through RecordFunction, as the profiler does.
+#pragma once
+
+#include <ATen/record_function.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "frames.h"
+
+namespace memfit {
+
+constexpr std::string_view kNodePrefix = "autograd::engine::evaluate_function: ";
+constexpr size_t kEventsHeld = 200'000, kNodesRemembered = 1 << 17;
+
+// Where the forward operator was that made an autograd node.
+struct Cause {
+  int64_t number = -1;
+  uint64_t thread = 0;
+  int32_t stack = 0, module = 0;
+};
+
+struct Passes {
+  std::vector<Cause> causes{kNodesRemembered};
+  Site latest;  // For the threads that an operator spreads its work over.
+  uint64_t calls = 0;
+  int backward_id = -1;
+  bool is_after_backward = true, has_optimizer = false;
+
+  Cause& cause(uint64_t thread, int64_t number) {
+    return causes[(number + thread * 40'503) % kNodesRemembered];
+  }
+};
+
+inline Passes* passes = nullptr;
+inline uint64_t epoch = 0;
+
+struct Scope {
+  const at::RecordFunction* record;
+  Site site;
+  Site node;  // The backward node that this is in.
+  uint64_t call = 0;
+  bool is_kernel = false;  // An ATen operator: what it calls is its own affair.
+  bool is_nested = false, has_wrappers = false;
+};
+
+struct Thread {
+  uint64_t epoch = 0;
+  std::vector<Scope> scopes;
+  Site optimizer;  // The step that is under way.
+  int64_t last_number = -1;
+};
+
+inline Thread& this_thread() {
+  thread_local Thread thread;
+  if (thread.epoch != epoch) thread = {epoch};
+  return thread;
+}
+
+inline bool is_watched() { return is_recording && !is_clerk && !is_walking; }
+
+inline bool is_rehearsal() {
+  using c10::impl::TorchDispatchModeTLS;
+  return TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE).has_value();
+}
+
+inline void end_optimizer_step(Thread& thread) {
+  {
+    std::lock_guard held(lock);
+    if (!is_recording) return;
+    catch_up(thread.optimizer);
+    drop_returned_blocks();
+    journal.add(kOptimizer, std::exchange(thread.optimizer, {}));
+    passes->has_optimizer = true;
+  }
+  ask(kStepMayEnd);
+}
+
+// Where the thread is, for work that no ATen operator encloses. Marks the passes on the way.
+inline Site locate(Thread& thread, bool tracks_grad) {
+  const Place place = where_am_i();
+  Site site = place.site;
+  if (tracks_grad && !(site.flags & kInOptimizer)) site.flags |= kTracksGrad;
+  if (!thread.scopes.empty() && thread.scopes.back().node.flags) {
+    const Site& node = thread.scopes.back().node;
+    if (place.is_in_module && tracks_grad) site.flags |= kRecomputing;
+    if (!(site.flags & (kRecomputing | kInOptimizer))) site.stack = node.stack, site.module = 0;
+    if (!site.module) site.module = node.module;
+    site.node = node.node, site.flags |= kInBackward;
+    return site;
+  }
+  site.flags &= ~kRecomputing;
+  if (site.flags & kInOptimizer) {
+    thread.optimizer = {.module = place.optimizer, .flags = kInOptimizer};
+    return site;
+  }
+  if (thread.optimizer.flags && !place.optimizer) end_optimizer_step(thread);
+  bool may_end_step = false, is_full = false;
+  {
+    std::lock_guard held(lock);
+    if (!is_recording) return {};
+    if (place.starts_forward || (site.is_forward() && passes->is_after_backward)) {
+      journal.add(kForward, place.starts_forward ? place.root : Site{.flags = kTracksGrad});
+      passes->is_after_backward = false, may_end_step = !passes->has_optimizer;
+    }
+    is_full = journal.events.size() > kEventsHeld;
+  }
+  if (place.is_new_root) ask(kSurvey);
+  if (may_end_step || is_full) ask(may_end_step ? kStepMayEnd : kFull);
+  return site;
+}
+
+template <class Visit>
+void for_each_input(const at::RecordFunction& record, Visit&& visit) {
+  for (const c10::IValue& input : record.inputs()) {
+    if (input.isTensor()) {
+      if (input.toTensor().defined()) visit(input.toTensor());
+    } else if (input.isList()) {
+      for (const c10::IValue& item : input.toListRef())
+        if (item.isTensor() && item.toTensor().defined()) visit(item.toTensor());
+    }
+  }
+}
+
+inline void note_inputs(const at::RecordFunction& record, Scope& scope) {
+  const Site& site = scope.site;
+  // The first backward pass may open what a forward pass before the recording has saved.
+  const bool is_older = (site.flags & kInBackward) && !scope.node.stack && !passes->has_optimizer;
+  const Site found_at{site.stack, site.module, 0, 0, site.node, site.flags};
+  for_each_input(record, [&](const at::Tensor& input) {
+    scope.has_wrappers |= input.key_set().has(c10::DispatchKey::Python);
+    const auto note = [&](const Found& found) {
+      const bool is_explained = found.block ? found.block->is_explained : input.requires_grad();
+      if (site.flags ? !site.is_forward() || is_explained : found.block && found.block->declared >= 0)
+        return;
+      journal.add(kRead, site, found.device, found.address);
+      if (found.block && site.flags) found.block->is_explained = true;
+    };
+    const Site born_at = site.is_forward() ? Site{.stack = site.stack} : found_at;
+    for_each_block(input.unsafeGetTensorImpl(), is_older ? kOlder : kAllocate, born_at, note);
+  });
+}
+
+// An operator is told the number that the next node will get, whether or not it makes that node.
+inline void note_cause(const at::RecordFunction& record, Thread& thread, const Site& site) {
+  const int64_t number = record.seqNr();
+  const int64_t first = std::max(std::min(thread.last_number + 1, number), number - 16);
+  for (int64_t made = first; made <= number; ++made) {
+    Cause cause = made < number ? passes->cause(record.threadId(), thread.last_number)
+                                : Cause{0, 0, site.stack, site.module};
+    if (made < number && thread.last_number < 0) continue;
+    cause.number = made, cause.thread = record.threadId();
+    passes->cause(cause.thread, made) = cause;
+  }
+  thread.last_number = number;
+}
+
+inline Site enter_node(std::string_view name, const Thread& thread) {
+  Site site{.node = journal.id_of(name), .flags = kInBackward};
+  if (const auto node = torch::autograd::get_current_node()) {
+    const int64_t number = node->sequence_nr() & INT64_MAX;
+    const Cause& cause = passes->cause(node->thread_id(), number);
+    if (cause.number == number && cause.thread == node->thread_id())
+      site.stack = cause.stack, site.module = cause.module;
+  }
+  const int id = torch::autograd::get_current_graph_task_id();
+  const bool is_inner = !thread.scopes.empty() && thread.scopes.back().node.flags;
+  if (!is_inner && id > passes->backward_id) {
+    journal.add(kBackward, {.flags = kInBackward});
+    passes->backward_id = id, passes->is_after_backward = true;
+  }
+  return site;
+}
+
+inline void note_gradient(const Site& site) {
+  const auto node = torch::autograd::get_current_node();
+  const auto* sink = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get());
+  if (!sink || !sink->variable.defined() || !sink->variable.grad().defined()) return;
+  bool has_leaf = false;
+  for_each_block(sink->variable.unsafeGetTensorImpl(), kAllocate, {}, [&](const Found& found) {
+    journal.add(kLeaf, site, found.device, found.address), has_leaf = true;
+  });
+  if (!has_leaf) return;
+  for_each_block(sink->variable.grad().unsafeGetTensorImpl(), kAllocate, site, [&](const Found& found) {
+    journal.add(kGradient, site, found.device, found.address);
+  });
+}
+
+void keep_allocator_in_front();
+
+inline bool leaves_autograd(std::string_view op) {
+  return op == "aten::item" || op == "aten::detach" || op.ends_with("_like");
+}
+
+inline Site enclosing(const Thread& thread) {
+  return thread.scopes.empty() ? Site{} : thread.scopes.back().site;
+}
+
+inline std::unique_ptr<at::ObserverContext> on_enter(const at::RecordFunction& record) {
+  if (!is_watched() || record.scope() == at::RecordScope::USER_SCOPE) return nullptr;
+  Thread& thread = this_thread();
+  Scope scope = thread.scopes.empty() ? Scope{} : thread.scopes.back();
+  scope.record = &record, scope.is_nested = scope.is_kernel;
+  const std::string_view name = record.name();
+  if (scope.is_nested) {
+    if ((record.seqNr() >= 0 || scope.has_wrappers) && !(scope.site.flags & kTooling)) {
+      std::lock_guard held(lock);
+      if (!is_recording) return nullptr;
+      if (scope.has_wrappers) note_inputs(record, scope);
+      if (record.seqNr() >= 0) note_cause(record, thread, scope.site);
+    }
+  } else if (is_rehearsal()) {
+    scope.site = {.flags = kTooling}, scope.is_kernel = scope.is_nested = true;
+  } else if (name.starts_with(kNodePrefix)) {
+    std::lock_guard held(lock);
+    if (!is_recording) return nullptr;
+    catch_up(enclosing(thread));
+    scope.site = scope.node = enter_node(name.substr(kNodePrefix.size()), thread);
+  } else if (name.starts_with("profiler::")) {
+    return nullptr;
+  } else {
+    {
+      std::lock_guard held(lock);
+      catch_up(enclosing(thread));
+    }
+    bool tracks_grad = false;
+    scope.is_kernel = name.starts_with("aten::");
+    if (c10::GradMode::is_enabled() && !leaves_autograd(name))
+      for_each_input(record, [&](const at::Tensor& input) { tracks_grad |= input.requires_grad(); });
+    scope.site = locate(thread, tracks_grad);
+    std::lock_guard held(lock);
+    if (!is_recording) return nullptr;
+    keep_allocator_in_front();
+    scope.site.op = journal.id_of(name);
+    if (!(scope.site.flags & kTooling)) note_inputs(record, scope);
+    if (record.seqNr() >= 0) note_cause(record, thread, scope.site);
+    if (scope.is_kernel)
+      passes->latest = scope.site, current_call = latest_call = scope.call = ++passes->calls;
+  }
+  thread.scopes.push_back(scope);
+  return nullptr;
+}
+
+inline void on_exit(const at::RecordFunction& record, at::ObserverContext*) {
+  if (!is_watched()) return;
+  Thread& thread = this_thread();
+  if (record.scope() == at::RecordScope::USER_SCOPE) {
+    const bool is_step = std::string_view(record.name()).starts_with("Optimizer.step#");
+    if (is_step && thread.optimizer.flags) end_optimizer_step(thread);
+    return;
+  }
+  const auto own = std::find_if(thread.scopes.rbegin(), thread.scopes.rend(),
+                                [&](const Scope& scope) { return scope.record == &record; });
+  if (own == thread.scopes.rend()) return;
+  const Scope scope = *own;
+  thread.scopes.erase(std::prev(own.base()), thread.scopes.end());
+  if (scope.is_nested) return;
+  std::lock_guard held(lock);
+  if (!is_recording) return;
+  catch_up(scope.site, scope.is_kernel ? kBrief : 0);
+  if (scope.site.node && !scope.site.op) note_gradient(scope.site);
+  if (latest_call == scope.call) latest_call = 0, passes->latest = {};
+  current_call = 0;
+}
+
+}  // namespace memfit

@@ -1,0 +1,39 @@
+"""`memfit run`: records a program that knows nothing of memfit."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from memfit.errors import UsageError
+
+
+def run(
+    context: typer.Context,
+    program: Annotated[
+        list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="What you would give python.")
+    ],
+    is_module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", help="The recording.", show_default="SCRIPT's name.memfit"),
+    ] = None,
+    limit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Make the device this small, as in 8GiB.")
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(help="The device to limit.", show_default="cuda if there is one, else cpu"),
+    ] = None,
+) -> None:
+    """Run a script or module unchanged, and record its memory. Passes on its exit status."""
+    from memfit.recorder.api import record
+    from memfit.recorder.launch import Launch
+
+    name = program[0].rpartition(".")[2] if is_module else Path(program[0]).resolve().stem
+    path = out or Path(f"{name}.memfit")
+    try:
+        launch = Launch(program, is_module, lambda: record(path, limit=limit, device=device))
+    except (OSError, ValueError) as error:
+        raise UsageError(str(error)) from None
+    context.obj.append(launch)

@@ -1,0 +1,155 @@
+"""The `.memfit` file: a header, then chunks that each add to the log. See docs/file-format.md."""
+
+import struct
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, BinaryIO
+
+import msgspec
+import numpy as np
+
+from memfit.errors import UnreadableFileError
+from memfit.timeline.log import EVENT, About, Category, Device, Frame, Kind, Log, Phase, Site
+
+MAGIC = b"\x89MEMFIT\n"
+VERSION = 1
+_HEADER = struct.Struct("<8sI")
+_CHUNK = struct.Struct("<III")
+_MOST_EVENTS = 2**20
+_MOST_TABLE_BYTES = 2**30
+
+_Index = Annotated[int, msgspec.Meta(ge=0)]
+_SiteRow = tuple[_Index, str | None, str | None, str | None, Phase | None, Category, bool]
+
+
+class _Tables(msgspec.Struct, omit_defaults=True):
+    frames: list[Frame] = []
+    stacks: list[list[_Index]] = []
+    sites: list[_SiteRow] = []
+    devices: dict[_Index, Device] = {}
+    about: About | None = None
+
+
+class Writer:
+    """Each call of `append` reaches the operating system whole, before it returns."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._frames: dict[Frame, int] = {}
+        self._stacks: dict[tuple[Frame, ...], int] = {}
+        self._site_count = 0
+        self._devices: dict[int, Device] = {}
+        file.write(_HEADER.pack(MAGIC, VERSION))
+
+    def append(
+        self,
+        events: np.ndarray,
+        sites: Sequence[Site],
+        devices: Mapping[int, Device],
+        about: About | None = None,
+    ) -> None:
+        """`sites` and `devices` are all there are so far."""
+        tables = _Tables(devices={} if devices == self._devices else dict(devices))
+        for site in sites[self._site_count :]:
+            tables.sites.append((self._stack_number(site.stack, tables), *site[1:]))
+        self._site_count, self._devices = len(sites), dict(devices)
+        starts = range(0, max(len(events), 1), _MOST_EVENTS)
+        for start in starts:
+            tables.about = about if start == starts[-1] else None
+            self._write_chunk(tables, events[start : start + _MOST_EVENTS])
+            tables = _Tables()
+        self._file.flush()
+
+    def _stack_number(self, stack: tuple[Frame, ...], tables: _Tables) -> int:
+        known_count = len(self._stacks)
+        number = self._stacks.setdefault(stack, known_count)
+        if number == known_count:
+            for frame in stack:
+                if frame not in self._frames:
+                    self._frames[frame] = len(self._frames)
+                    tables.frames.append(frame)
+            tables.stacks.append([self._frames[frame] for frame in stack])
+        return number
+
+    def _write_chunk(self, tables: _Tables, events: np.ndarray) -> None:
+        rows = events.copy()
+        rows["time_ns"][1:] -= events["time_ns"][:-1]
+        planes = rows.view(np.uint8).reshape(-1, EVENT.itemsize).T.tobytes()
+        parts = zlib.compress(msgspec.json.encode(tables), 1), zlib.compress(planes, 1)
+        body = b"".join(parts)
+        self._file.write(_CHUNK.pack(*map(len, parts), zlib.crc32(body)) + body)
+
+
+def write(log: Log, file: BinaryIO) -> None:
+    Writer(file).append(log.events, log.sites, log.devices, log.about)
+
+
+def read(file: BinaryIO) -> Log:
+    """A chunk that was cut short at the end is left out."""
+    header = file.read(_HEADER.size)
+    if len(header) < _HEADER.size:
+        raise _damaged("it ends within its header")
+    if (version := _HEADER.unpack(header)[1]) != VERSION:
+        raise UnreadableFileError(
+            f"has format version {version}, and this memfit reads version {VERSION}. "
+            "Upgrade memfit."
+        )
+    frames: list[Frame] = []
+    stacks: list[tuple[Frame, ...]] = []
+    sites: list[Site] = []
+    devices: dict[int, Device] = {}
+    about, parts = About(), []
+    try:
+        for tables, events in _chunks(file):
+            frames += tables.frames
+            stacks += [tuple(map(frames.__getitem__, stack)) for stack in tables.stacks]
+            sites += [Site(stacks[row[0]], *row[1:]) for row in tables.sites]
+            devices |= tables.devices
+            about = tables.about or about
+            parts.append(events)
+    except (IndexError, ValueError, zlib.error, msgspec.DecodeError, RecursionError) as error:
+        raise _damaged(str(error)) from None
+    if not sites:
+        raise _damaged("it ends before its first chunk does")
+    return _checked(Log(np.concatenate(parts), sites, devices, about))
+
+
+def _chunks(file: BinaryIO) -> Iterator[tuple[_Tables, np.ndarray]]:
+    decoder = msgspec.json.Decoder(_Tables)
+    while len(head := file.read(_CHUNK.size)) == _CHUNK.size:
+        table_size, event_size, checksum = _CHUNK.unpack(head)
+        if max(table_size, event_size) > _MOST_TABLE_BYTES:
+            raise ValueError("a chunk has an impossible length")
+        body = file.read(table_size + event_size)
+        if len(body) < table_size + event_size:
+            return
+        if zlib.crc32(body) != checksum:
+            raise ValueError("a chunk fails its checksum")
+        tables = decoder.decode(_inflated(body[:table_size], _MOST_TABLE_BYTES))
+        planes = _inflated(body[table_size:], _MOST_EVENTS * EVENT.itemsize)
+        rows = np.frombuffer(planes, np.uint8).reshape(EVENT.itemsize, -1).T.copy()
+        events = rows.view(EVENT).reshape(-1)
+        events["time_ns"] = np.cumsum(events["time_ns"])
+        yield tables, events
+
+
+def _inflated(data: bytes, most_bytes: int) -> bytes:
+    inflater = zlib.decompressobj()
+    result = inflater.decompress(data, most_bytes + 1)
+    if not inflater.eof:
+        raise ValueError("a chunk unpacks to more than the format allows")
+    return result
+
+
+def _checked(log: Log) -> Log:
+    events = log.events
+    kinds, sites = events["kind"], events["site"]
+    names_category = (kinds == Kind.DECLARE) | (kinds == Kind.HINT)
+    is_wrong = (sites < 0) | (sites >= len(log.sites)) | (events["nbytes"] < 0)
+    if (is_wrong | (names_category & (events["detail"] >= len(Category)))).any():
+        raise _damaged("an event refers to nothing")
+    return log
+
+
+def _damaged(cause: str) -> UnreadableFileError:
+    return UnreadableFileError(f"is damaged: {cause}. Copy it again, or record again.")

@@ -1,0 +1,90 @@
+"""CUDA's side of a recording: the allocator's history, and the limit."""
+
+import os
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from memfit._torch import cuda_history
+from memfit._torch.probe import Probe
+from memfit.errors import CannotRecordError
+from memfit.formats.snapshot import HistoryReader
+from memfit.recorder.weave import weave
+from memfit.sizes import format_size
+from memfit.timeline.log import EVENT, Device, Sites
+
+
+class Cuda:
+    """Does nothing until the program starts CUDA."""
+
+    def __init__(self, probe: Probe, sites: Sites, warn: Callable[[str], None]) -> None:
+        if cuda_history.is_kept():
+            raise CannotRecordError(
+                "CUDA's memory history is already being recorded, and memfit would clear it. Call "
+                "torch.cuda.memory._record_memory_history(None) first."
+            )
+        self._probe, self._sites, self._warn = probe, sites, warn
+        self._reader = HistoryReader(sites)
+        self._older = np.zeros(0, EVENT)
+        self._is_wanted = self._is_on = False
+        self._limits: dict[int, int] = {}
+        self._fractions: dict[int, float] = {}
+
+    def start(self, limit_bytes: int | None, index: int | None) -> None:
+        self._is_wanted = True
+        if torch.backends.cuda.is_built():
+            cuda_history.when_cuda_starts(lambda: self._begin(limit_bytes, index))
+
+    def _begin(self, limit_bytes: int | None, index: int | None) -> None:
+        if not self._is_wanted:
+            return
+        if (backend := torch.cuda.get_allocator_backend()) != "native":
+            self._warn(f"CUDA memory is not recorded or limited: {backend} keeps no history")
+            return
+        if limit_bytes is not None:
+            self._limit(_own_index() if index is None else index, limit_bytes)
+        cuda_history.observe_failures(self._probe.cuda_ran_out)
+        cuda_history.restart()
+        self._probe.watch_cuda(torch.cuda.device_count())
+        self._older = weave(self._older, self._reader.read(cuda_history.take()), self._sites.all)
+        self._is_on = True
+
+    def _limit(self, index: int, limit_bytes: int) -> None:
+        """PyTorch limits reserved bytes, and checks only when it reserves more."""
+        fraction = torch.cuda.get_per_process_memory_fraction(index)
+        total_bytes = torch.cuda.get_device_properties(index).total_memory
+        if limit_bytes > fraction * total_bytes:
+            self._warn(f"cuda:{index} is smaller than the limit of {format_size(limit_bytes)}")
+            return
+        self._fractions[index], self._limits[index] = fraction, limit_bytes
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(limit_bytes / total_bytes, index)
+
+    def complete(self, events: np.ndarray, devices: dict[int, Device]) -> np.ndarray:
+        """Adds what the allocator has done meanwhile, and any new device."""
+        if not self._is_on:
+            return events
+        windows = self._reader.read(cuda_history.take())
+        for number in windows.keys() - devices.keys():
+            total_bytes = torch.cuda.get_device_properties(number - 1).total_memory
+            devices[number] = Device(
+                f"cuda:{number - 1}", self._limits.get(number - 1, total_bytes)
+            )
+        older, self._older = self._older, self._older[:0]
+        return np.concatenate([older, weave(events, windows, self._sites.all)])
+
+    def stop(self) -> None:
+        self._is_wanted = False
+        if self._is_on:
+            cuda_history.stop()
+        for index, fraction in self._fractions.items():
+            torch.cuda.set_per_process_memory_fraction(fraction, index)
+
+
+def _own_index() -> int:
+    """Under torchrun the program has yet to choose its device when CUDA starts."""
+    rank = os.environ.get("LOCAL_RANK", "")
+    if rank.isdigit() and int(rank) < torch.cuda.device_count():
+        return int(rank)
+    return torch.cuda.current_device()

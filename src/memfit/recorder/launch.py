@@ -1,0 +1,144 @@
+"""Runs a program as `python` would, and records it from its own import of PyTorch on.
+
+Waiting for that import lets the program set its environment first, as many do.
+"""
+
+import atexit
+import importlib.machinery
+import importlib.util
+import os
+import runpy
+import sys
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType, TracebackType
+from typing import Any
+
+from memfit.errors import UsageError
+from memfit.files import check_writable
+from memfit.recorder.api import Recorder, built_probe
+from memfit.recording import Recording
+from memfit.sizes import format_size
+
+_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch")
+
+
+class Launch:
+    """All that can be checked is checked before the program starts."""
+
+    def __init__(self, program: Sequence[str], is_module: bool, make: Callable[[], Recorder]):
+        self._target, self._is_module = program[0], is_module
+        sys.argv = list(program)
+        if not sys.flags.safe_path:
+            del sys.path[0]
+        if is_module:
+            sys.path.insert(0, os.getcwd())
+            _check_module(self._target)
+        elif _is_plain_script(Path(self._target)):
+            sys.path.insert(0, str(Path(self._target).resolve().parent))
+        self._recorder = make()
+        assert self._recorder.path is not None
+        self._shown_path = self._recorder.path
+        self._recorder.path = path = self._recorder.path.absolute()  # The program may chdir.
+        if path.suffix == ".py" or (path.exists() and not is_module and path.samefile(program[0])):
+            raise UsageError(f"-o {self._shown_path} would overwrite source. Name a .memfit file.")
+        check_writable(self._shown_path)
+        built_probe()
+        self._recording: Recording | None = None
+        self._post_mortem: str | None = None
+        self._pid = os.getpid()
+
+    def __call__(self) -> None:
+        _after_import("torch", self._start)
+        atexit.register(self._finish)  # First in, so that it comes after the program's threads.
+        try:
+            if self._is_module:
+                scope = runpy.run_module(self._target, run_name="__main__", alter_sys=True)
+            else:
+                scope = runpy.run_path(self._target, run_name="__main__")
+        except SystemExit:
+            raise
+        except BaseException as error:
+            self._post_mortem = self._recorder.stop(error)
+            _hide_our_frames()
+            raise
+        self._scope = scope  # What the program holds at its end is still there to be counted.
+
+    def _start(self) -> None:
+        self._recording = self._recorder.start()
+        atexit.unregister(self._recorder.stop)
+
+    def _finish(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._recorder.stop()
+        if self._post_mortem:
+            print(f"\n{self._post_mortem}", file=sys.stderr)
+        elif self._recording is None:
+            print("memfit: nothing was recorded: torch was never imported", file=sys.stderr)
+        else:
+            peak = format_size(self._recording.peak_bytes)
+            print(
+                f"memfit: peak {peak}. See it with: memfit show {self._shown_path}", file=sys.stderr
+            )
+
+
+def _is_plain_script(path: Path) -> bool:
+    if not path.exists():
+        raise UsageError(f"There is no script {path}. For a module, write -m {path}.")
+    if path.is_dir() and not (path / "__main__.py").exists():
+        raise UsageError(f"{path} is a folder with no __main__.py. Name the script in it.")
+    return path.is_file() and not zipfile.is_zipfile(path)
+
+
+def _check_module(name: str) -> None:
+    """Only its first part, since finding the rest would run the package."""
+    if name in _LAUNCHERS:
+        raise UsageError(
+            "That would record the launcher, and not its ranks. Put memfit inside: "
+            "torchrun ... -m memfit run train.py"
+        )
+    top = name.partition(".")[0]
+    if not top or (top not in sys.modules and importlib.util.find_spec(top) is None):
+        raise UsageError(f"There is no module {name}. For a script, leave out -m.")
+
+
+def _after_import(name: str, call: Callable[[], None]) -> None:
+    if name in sys.modules:
+        call()
+        return
+
+    class Finder:
+        def find_spec(self, wanted: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+            if wanted != name:
+                return None
+            others = (it for it in sys.meta_path if it is not self and hasattr(it, "find_spec"))
+            spec = next(filter(None, (it.find_spec(name, None) for it in others)), None)
+            if spec is not None:
+                loader: Any = spec.loader
+
+                def execute(module: ModuleType) -> None:
+                    del loader.exec_module
+                    loader.exec_module(module)
+                    sys.meta_path.remove(self)
+                    call()
+
+                loader.exec_module = execute
+            return spec
+
+    sys.meta_path.insert(0, Finder())
+
+
+def _hide_our_frames() -> None:
+    """The traceback starts in the program, as it would without memfit."""
+    hook = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        while trace and trace.tb_frame.f_globals is not vars(runpy):
+            trace = trace.tb_next
+        while trace and trace.tb_frame.f_globals is vars(runpy):
+            trace = trace.tb_next
+        hook(kind, error.with_traceback(trace), trace)
+
+    sys.excepthook = show

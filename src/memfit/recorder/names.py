@@ -1,0 +1,85 @@
+"""Names for the modules and optimizers of a program, which is not asked for any."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import fx, nn
+from torch.optim import Optimizer
+
+from memfit._torch.landmarks import WRAPPED_NAMES, children, own_buffers, own_parameters
+
+
+class Names:
+    """The probe knows each object by a label. No object is kept alive."""
+
+    def __init__(self) -> None:
+        self.labels: dict[int, int] = {}
+        """By `id`. The probe reads this."""
+        self.texts: list[str | None] = [None]
+        self._numbers: dict[str | None, int] = {None: 0}
+        self._objects: dict[int, weakref.ref[Any]] = {}
+
+    def alive(self, kind: type) -> list[tuple[Any, int]]:
+        self._objects = {key: ref for key, ref in self._objects.items() if key in self.labels}
+        known = ((ref(), self.labels.get(key, 0)) for key, ref in self._objects.items())
+        return [(found, label) for found, label in known if issubclass(type(found), kind)]
+
+    def text_of(self, key: int) -> str | None:
+        return self.texts[self.labels.get(key, 0)]
+
+    def name_optimizer(self, optimizer: Any) -> None:
+        if id(optimizer) not in self.labels:
+            taken = {self.texts[label] for _, label in self.alive(Optimizer)}
+            kind = type(optimizer).__name__
+            choices = itertools.chain([kind], (f"{kind} {k}" for k in itertools.count(2)))
+            self._set(optimizer, next(text for text in choices if text not in taken))
+
+    def name_modules(self, modules: Sequence[nn.Module]) -> None:
+        """A path starts with the class of the outermost module, whichever one is called."""
+        inner = {id(child) for module in modules for _, child in children(module)}
+        roots = [module for module in modules if id(module) not in inner]
+        sized = [(list(_paths(root, None, set())), root) for root in roots]
+        # A module that is shared takes its name from the largest model.
+        for paths, _ in sorted(sized, key=lambda pair: len(pair[0])):
+            for module, path in paths:
+                self._set(module, path)
+
+    def _set(self, found: Any, text: str | None) -> None:
+        key = id(found)
+        if key not in self.labels:
+            # Not a Python function, since it runs on the program's thread, under Dynamo's eye.
+            forget: Callable[[Any], Any] = functools.partial(self.labels.pop, key)
+            self._objects[key] = weakref.ref(found, forget)
+        if text not in self._numbers:
+            self._numbers[text] = len(self.texts)
+            self.texts.append(text)
+        self.labels[key] = self._numbers[text]
+
+
+def has_state(module: nn.Module) -> bool:
+    inside = (inner for inner, _ in _paths(module, None, set()))
+    return any(own_parameters(inner) or own_buffers(inner) for inner in inside)
+
+
+def _paths(module: nn.Module, path: str | None, seen: set[int]) -> Iterator[tuple[Any, str | None]]:
+    if id(module) in seen:
+        return
+    seen.add(id(module))
+    inside = children(module)
+    if path is None and isinstance(module, fx.GraphModule) and not own_parameters(module):
+        yield module, None  # A compiler's, around the parts of a model.
+        return
+    is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    wrapped = next((it for name, it in inside if is_parallel or name in WRAPPED_NAMES), None)
+    if wrapped is not None:
+        paths = list(_paths(wrapped, path, seen))
+        yield module, paths[0][1] if paths else path
+        yield from paths
+        return
+    path = path or type(module).__name__
+    yield module, path
+    for name, child in inside:
+        yield from _paths(child, f"{path}.{name}", seen)

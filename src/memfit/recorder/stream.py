@@ -1,0 +1,90 @@
+"""The file that a recording grows in, and the few sums that are kept beside it."""
+
+import collections
+import contextlib
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from memfit.files import draft_of, naming, replacing
+from memfit.formats import memfit_file
+from memfit.timeline.log import EVENT, About, Device, Kind, Log, Site
+
+_SIGN = np.zeros(256, np.int64)
+_SIGN[[Kind.ALLOCATE, Kind.FREE]] = 1, -1
+
+
+class Stream:
+    """Without a path it is a temporary file that has no name."""
+
+    def __init__(self, path: Path | None, about: About) -> None:
+        self.path = path
+        self.peak_bytes: collections.Counter[int] = collections.Counter()
+        self._live_bytes: collections.Counter[int] = collections.Counter()
+        self.older_bytes = 0
+        self._lock = threading.Lock()
+        with contextlib.ExitStack() as stack:
+            if path is None:
+                self._file: BinaryIO = tempfile.TemporaryFile(prefix="memfit-")  # noqa: SIM115
+            else:
+                stack.enter_context(naming(path))
+                self._file = stack.enter_context(draft_of(path)).open("w+b")
+            weakref.finalize(self, _close, self._file).atexit = False
+            self._writer = memfit_file.Writer(self._file)
+            self._writer.append(np.zeros(0, EVENT), [Site()], {}, about)
+
+    @property
+    def live_bytes(self) -> int:
+        return self._live_bytes.total()
+
+    def append(
+        self,
+        events: np.ndarray,
+        sites: Sequence[Site],
+        devices: Mapping[int, Device],
+        about: About | None,
+    ) -> None:
+        for device in devices:
+            nbytes = events["nbytes"] * (events["device"] == device)
+            older_bytes = int(nbytes[events["kind"] == Kind.OLDER].sum())
+            growth = np.cumsum(nbytes * _SIGN[events["kind"]])
+            highest = self._live_bytes[device] + int(growth.max(initial=0))
+            self.peak_bytes[device] = older_bytes + max(self.peak_bytes[device], highest)
+            self._live_bytes[device] += older_bytes + int(growth[-1:].sum())
+            self.older_bytes += older_bytes
+        with self._lock:
+            self._writer.append(events, sites, devices, about)
+
+    def read(self) -> Log:
+        with self._lock:
+            self._file.seek(0)
+            try:
+                return memfit_file.read(self._file)
+            finally:
+                self._file.seek(0, os.SEEK_END)
+
+    def copy_to(self, path: Path) -> None:
+        if (
+            self.path
+            and path.exists()
+            and os.path.samestat(path.stat(), os.fstat(self._file.fileno()))
+        ):
+            return
+        with self._lock, replacing(path) as copy:
+            self._file.seek(0)
+            try:
+                shutil.copyfileobj(self._file, copy)
+            finally:
+                self._file.seek(0, os.SEEK_END)
+
+
+def _close(file: BinaryIO) -> None:
+    with contextlib.suppress(OSError):  # A full disk, which has been reported.
+        file.close()

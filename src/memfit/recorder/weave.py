@@ -1,0 +1,57 @@
+"""Puts the CUDA allocator's history in order among the probe's events.
+
+The history knows addresses and sizes. The probe knows operators and modules, and has left a
+placeholder for so many entries wherever the allocator's counters moved.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from memfit.formats.snapshot import Window
+from memfit.timeline.blocks import match
+from memfit.timeline.log import BRIEF, COLLECTED, Kind, Site
+
+PLACEHOLDER = 255
+
+
+def weave(events: np.ndarray, windows: Mapping[int, Window], sites: Sequence[Site]) -> np.ndarray:
+    is_own = events["kind"] != PLACEHOLDER
+    parts, places = [events[is_own]], [np.flatnonzero(is_own)]
+    for device, window in windows.items():
+        spots = np.flatnonzero(~is_own & (events["device"] == device))
+        entries, at = _placed(window.during, events[spots], sites, device)
+        parts += [window.before, entries, window.after]
+        places += [
+            np.full(len(window.before), -1),
+            np.append(spots, len(events))[at],
+            np.full(len(window.after), len(events)),
+        ]
+    place = np.concatenate(places)
+    order = np.argsort(place, kind="stable")
+    woven = np.concatenate(parts)[order]
+    woven["time_ns"] = events["time_ns"].take(place[order], mode="clip") if len(events) else 0
+    return woven
+
+
+def _placed(
+    entries: np.ndarray, placeholders: np.ndarray, sites: Sequence[Site], device: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The entries as the probe saw them, and each one's placeholder, or one past the last."""
+    entries, kinds = entries.copy(), entries["kind"]
+    is_counted = np.isin(kinds, (Kind.ALLOCATE, Kind.FREE, Kind.FAILURE))
+    counted_before: np.ndarray = np.cumsum(is_counted) - is_counted
+    at = np.searchsorted(np.cumsum(placeholders["nbytes"]), counted_before, side="right")
+    site, detail = (np.append(placeholders[name], 0)[at] for name in ("site", "detail"))
+
+    # Between operators, as for a Triton kernel, the allocator's own stack says more.
+    in_operator = [k for k in np.unique(site).tolist() if sites[k].operator or sites[k].node]
+    is_placed = np.isin(site, in_operator) & is_counted & (kinds != Kind.FREE)
+    entries["site"][is_placed] = site[is_placed]
+
+    blocks = match(entries, device)
+    born_at = np.append(at[blocks.opened], -1)[blocks.of_event]
+    is_free = kinds == Kind.FREE
+    entries["detail"][is_free & (detail == BRIEF) & (born_at == at)] = BRIEF
+    entries["detail"][is_free & (detail == COLLECTED)] = COLLECTED
+    return entries, at

@@ -1,0 +1,177 @@
+"""A recording's summary for a terminal that is 80 columns wide."""
+
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from memfit.report.summary import Json
+from memfit.sizes import format_size
+
+_WIDTH = 80
+_ROWS = 4
+_OWNERS, _REMEDIES, _LEAKS, _FAILURES = 6, 4, 5, 4
+_PHASES = {"forward": "forward pass", "backward": "backward pass", "optimizer": "optimizer"}
+
+
+def describe(summary: Json) -> str:
+    steps = f"{summary['steps']} step{'s' * (summary['steps'] != 1)}"
+    facts = [steps, f"{summary['seconds']:.1f} s"]
+    facts += [f"rank {summary['rank']}"] * (summary["rank"] is not None)
+    facts += [f"ended by {summary['ended_by']}"] * bool(summary["ended_by"])
+    tail = f": {', '.join(facts)}"
+    lines = [_clipped(summary["command"] or "Recording", _WIDTH - len(tail)) + tail]
+    for name, device in summary["devices"].items():
+        lines += _device(name, device)
+    if not summary["devices"]:
+        lines.append("No tensor was alive or allocated.")
+    for note in summary["notes"]:
+        lines += _wrapped(f"Note: {note}.")
+    return _printable(lines)
+
+
+def post_mortem(summary: Json, saved: Path | None) -> str:
+    lines: list[str] = []
+    for name, device in summary["devices"].items():
+        for failure in device["ooms"]:
+            if not failure["was_caught"]:
+                lines += _failure(f"memfit: out of memory on {name}", failure, device)
+    if not lines:
+        lines = ["memfit: memory ran out where the recorder could not see it."]
+    ending = f"See the whole run with: memfit show {saved}" if saved else "It could not be saved."
+    return _printable([*lines, "", ending])
+
+
+def _device(name: str, device: Json) -> Iterator[str]:
+    peak = f"{name}: peak {format_size(device['peak_bytes'])}"
+    if device["capacity_bytes"]:
+        peak += f" of {format_size(device['capacity_bytes'])}"
+    if device["peak_reserved_bytes"]:
+        peak += f" ({format_size(device['peak_reserved_bytes'])} reserved)"
+    yield ""
+    yield from _wrapped(peak + _when(device["peak_place"]))
+    yield ""
+    yield from _chart(device["timeline"], device["peak_bytes"])
+    failures = device["ooms"]
+    is_fatal = bool(failures) and not failures[-1]["was_caught"]
+    if not is_fatal:
+        yield from _contents("At the peak", device["at_peak"], device["owners"])
+    if device["leaks"]:
+        yield from ("", "Leaks")
+        for leak in device["leaks"][:_LEAKS]:
+            yield from _wrapped(leak["advice"], "  ")
+    if caught := failures[: len(failures) - is_fatal]:
+        yield from ("", f"Ran out {len(caught)} time{'s' * (len(caught) != 1)}, and went on")
+        for failure in caught[:_FAILURES]:
+            yield from _wrapped(f"{_request(failure)}{_when(failure)}{_place(failure)}.", "  ")
+    if is_fatal:
+        yield ""
+        yield from _failure("Out of memory", failures[-1], device)
+    else:
+        yield from _remedies("What would lower the peak", device["remedies"], None)
+
+
+def _failure(title: str, failure: Json, device: Json) -> Iterator[str]:
+    yield from _wrapped(title + _when(failure))
+    request = _request(failure)
+    if device["capacity_bytes"]:
+        request += f" of {format_size(device['capacity_bytes'])}"
+    yield from _wrapped(f"{request}{_place(failure)}.", "  ")
+    if failure["reserved_bytes"]:
+        yield f"  {format_size(failure['reserved_bytes'])} was reserved."
+    yield from _contents("Alive at that moment", failure["by_category"], failure["owners"])
+    missing_bytes = None
+    if failure["free_bytes"] is not None and failure["reserved_bytes"] is None:
+        missing_bytes = failure["requested_bytes"] - failure["free_bytes"]
+    yield from _remedies("What would make room", failure["remedies"], missing_bytes)
+
+
+def _request(failure: Json) -> str:
+    asked, live = (format_size(failure[key]) for key in ("requested_bytes", "live_bytes"))
+    return f"Asked for {asked}, with {live} in use"
+
+
+def _when(place: Json) -> str:
+    step = f", in step {place['step']}" if place["step"] else ""
+    return step + (f", in the {_PHASES[place['phase']]}" if place["phase"] else "")
+
+
+def _place(place: Json) -> str:
+    words = (("for", "operator"), ("in", "module"), ("at", "where"))
+    text = " ".join(f"{word} {place[key]}" for word, key in words if place[key])
+    return f", {text}" if text else ""
+
+
+def _chart(sketch: Json, peak_bytes: int) -> Iterator[str]:
+    blocks = " ▁▂▃▄▅▆▇█" if _can_print("█") else " ...:::##"
+    heights = [-(-8 * _ROWS * nbytes // max(peak_bytes, 1)) for nbytes in sketch["live_bytes"]]
+    for row in reversed(range(_ROWS)):
+        label = format_size(peak_bytes) if row == _ROWS - 1 else "" if row else "0"
+        cells = (blocks[min(max(height - 8 * row, 0), 8)] for height in heights)
+        yield f"{label:>10}  {''.join(cells)}".rstrip()
+    marks = ["-"] * len(heights)
+    for key, mark in (("step_ends", "|"), ("ooms", "X")):
+        for column in sketch[key]:
+            marks[column] = mark
+    yield f"{'':12}{''.join(marks)}"
+    legend = ["| end of a step"] * bool(sketch["step_ends"]) + ["X ran out"] * bool(sketch["ooms"])
+    yield from [f"{'':12}{'   '.join(legend)}"] * bool(legend)
+
+
+def _contents(title: str, categories: dict[str, int], owners: Sequence[Json]) -> Iterator[str]:
+    total_bytes = sum(categories.values())
+    if not total_bytes:
+        return
+    yield from ("", title)
+    for key, nbytes in sorted(categories.items(), key=lambda pair: -pair[1]):
+        if nbytes:
+            share = nbytes / total_bytes
+            bar = ("█" if _can_print("█") else "#") * round(40 * share)
+            yield f"{format_size(nbytes):>12}  {key:<16}{share:>4.0%}  {bar}".rstrip()
+    yield from ("", "Largest owners")
+    for owner in owners[:_OWNERS]:
+        start = f"{format_size(owner['bytes']):>12}  {owner['category']:<16}"
+        made = " at ".join(filter(None, (owner["operator"], owner["where"])))
+        parts = list(filter(None, (owner["module"], made))) or ["older than the recording"]
+        room = _WIDTH - len(start)
+        for part in [", ".join(parts)] if len(", ".join(parts)) <= room else parts:
+            yield start + _clipped(part, room, from_left=True)
+            start = " " * len(start)
+
+
+def _remedies(title: str, remedies: Sequence[Json], missing_bytes: int | None) -> Iterator[str]:
+    if not remedies:
+        return
+    lack = f" ({format_size(missing_bytes)} was missing)" if missing_bytes else ""
+    yield from ("", f"{title}, by up to{lack}")
+    for remedy in remedies[:_REMEDIES]:
+        start = f"{format_size(remedy['frees_bytes']):>12}  "
+        yield from _wrapped(remedy["advice"], start, " " * len(start))
+
+
+def _wrapped(text: str, first: str = "", later: str | None = None) -> list[str]:
+    later = f"{first}  " if later is None else later
+    indents = {"initial_indent": first, "subsequent_indent": later}
+    return textwrap.wrap(text, _WIDTH, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
+
+
+def _clipped(text: str, room: int, from_left: bool = False) -> str:
+    if len(text) <= room:
+        return text
+    return f"...{text[3 - room :]}" if from_left else f"{text[: room - 3]}..."
+
+
+def _can_print(text: str) -> bool:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "replace").decode(encoding) == text
+
+
+def _printable(lines: Sequence[str]) -> str:
+    """Names come from a file, and must neither steer the terminal nor fail to encode."""
+
+    def cleaned(line: str) -> str:
+        if line.isprintable() and _can_print(line):
+            return line
+        return "".join(it if it.isprintable() and _can_print(it) else "?" for it in line)
+
+    return "\n".join(map(cleaned, lines))

@@ -1,0 +1,1 @@
+"""A run as a log of events, and the questions asked of it."""

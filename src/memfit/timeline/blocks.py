@@ -1,0 +1,42 @@
+"""Finds the block that each event speaks of, since addresses are used again and again."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from memfit.timeline.log import Kind
+
+_ADDRESSED = np.zeros(256, bool)
+_ADDRESSED[[*range(Kind.ALLOCATE, Kind.GRADIENT + 1), Kind.HINT, Kind.HELD]] = True
+
+
+class Blocks(NamedTuple):
+    opened: np.ndarray
+    """For each block, in order, the tick of the event that brings it in."""
+    closed: np.ndarray
+    """For each block the tick at which it is gone, or the length of the log."""
+    of_event: np.ndarray
+    """For each event the block, or -1."""
+
+
+def match(events: np.ndarray, device: int) -> Blocks:
+    ticks = np.flatnonzero((events["device"] == device) & _ADDRESSED[events["kind"]])
+    opened = ticks[events["kind"][ticks] <= Kind.OLDER]
+    of_event = np.full(len(events), -1, np.int32)
+    of_event[opened] = np.arange(len(opened))
+
+    addresses = events["address"][ticks]
+    order = np.argsort(addresses, kind="stable")
+    ticks, addresses = ticks[order], addresses[order]
+    kinds = events["kind"][ticks]
+    is_edge = kinds <= Kind.FREE
+    edge_before = np.maximum.accumulate(np.where(is_edge, np.arange(len(ticks)), 0))[:-1]
+    is_open = (kinds[edge_before] <= Kind.OLDER) & (addresses[edge_before] == addresses[1:])
+    inside = np.flatnonzero(is_open) + 1
+    blocks = of_event[ticks[edge_before[is_open]]]
+
+    closed = np.full(len(opened), len(events))
+    closed[blocks[is_edge[inside]]] = ticks[inside[is_edge[inside]]]
+    is_about_it = kinds[inside] > Kind.OLDER
+    of_event[ticks[inside[is_about_it]]] = blocks[is_about_it]
+    return Blocks(opened, closed, of_event)

@@ -1,0 +1,57 @@
+"""What the paths in a stack say, on whichever machine it was recorded."""
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
+
+from memfit.timeline.log import Category, Frame, Phase
+
+_PLUMBING = re.compile(
+    r"(-packages|/pytorch)/(torch|functorch|triton)/|^torch/"
+    r"|/memfit/(_torch|cli|compiler|recorder|runtime)/"
+    r"|/(lib(64)?/python\d[\d.]*t?|python\d+/lib)/(?!.*-packages/)"
+    r"|^<(frozen|eval_with_key)|/torchinductor_|^<.*(aot|codegen|wrapper|generated).*>$",
+    re.IGNORECASE,
+)
+_PYTHON = re.compile(r"\.(py|pyw|pyx|ipynb)$|^<.*>$")
+
+
+@functools.lru_cache(4096)
+def _distance(file: str) -> int:
+    """0 for the user's own code, 1 for a library, 2 for PyTorch, memfit and Python itself."""
+    file = file.replace("\\", "/")
+    if _PLUMBING.search(file) or not _PYTHON.search(file):
+        return 2
+    return int("-packages/" in file)
+
+
+def model_line(stack: Sequence[Frame]) -> str | None:
+    """The innermost line outside PyTorch, which may be in a library of models."""
+    return _innermost(stack, 1)
+
+
+def own_line(stack: Sequence[Frame]) -> str | None:
+    """The innermost line that is in no installed package, if there is one."""
+    return _innermost(stack, 0) or _innermost(stack, 1)
+
+
+def _innermost(stack: Sequence[Frame], distance: int) -> str | None:
+    frame = next((it for it in reversed(stack) if _distance(it.file) <= distance), None)
+    return frame and f"{PureWindowsPath(frame.file).name}:{frame.line}"  # Takes either slash.
+
+
+def is_in(frame: Frame, file: str) -> bool:
+    return file in frame.file.replace("\\", "/")
+
+
+def evidence(stack: Sequence[Frame]) -> tuple[Phase | None, Category]:
+    """The phase of a stack that nothing else is known of, and what is allocated in it."""
+    for frame in reversed(stack):
+        if is_in(frame, "torch/optim/"):
+            return "optimizer", Category.UNKNOWN
+        if is_in(frame, "torch/autograd/") and frame.function in ("backward", "_make_grads"):
+            return "backward", Category.AUTOGRAD_DETAIL
+        if frame.function in ("_call_impl", "forward"):
+            return "forward", Category.ACTIVATION
+    return None, Category.UNKNOWN
