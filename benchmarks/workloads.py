@@ -1,5 +1,6 @@
 """Hugging Face architectures with random weights, at sizes that one CPU core steps in a second."""
 
+import types
 from dataclasses import dataclass
 
 import torch
@@ -75,3 +76,15 @@ def workload(name):
     model, batch, block = MAKERS[name](scale)
     blocks = [module for module in model.modules() if type(module).__name__ == block]
     return Workload(model.to(device), {k: v.to(device) for k, v in batch.items()}, blocks)
+
+
+class _Tiny(torch.nn.Sequential):
+    def forward(self, x):
+        return types.SimpleNamespace(loss=super().forward(x).square().mean())
+
+
+def tiny():
+    """So small that a step is all overhead."""
+    layers = (layer for _ in range(4) for layer in (torch.nn.Linear(16, 16), torch.nn.ReLU()))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return Workload(_Tiny(*layers).to(device), {"x": torch.randn(8, 16, device=device)}, [])

@@ -14,14 +14,18 @@ class _Counters(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int64) for name in ("live", "peak", "limit")]
 
 
-def _start():
+def compiled(source):
     torch_folder = Path(torch.__file__).parent
     with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder) / "meter.so"
+        library = Path(folder) / f"{source}.so"
         command = ["c++", "-std=c++20", "-O1", "-fPIC", "-shared", "-o", library]
-        command += [Path(__file__).with_name("meter.cpp"), f"-I{torch_folder / 'include'}"]
+        command += [Path(__file__).with_name(source), f"-I{torch_folder / 'include'}"]
         subprocess.run([*command, f"-L{torch_folder / 'lib'}", "-lc10"], check=True)
-        start = ctypes.CDLL(str(library)).start_metering
+        return ctypes.CDLL(str(library))
+
+
+def _start():
+    start = compiled("meter.cpp").start_metering
     start.restype = ctypes.POINTER(_Counters)
     return start().contents
 

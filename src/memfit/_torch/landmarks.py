@@ -61,6 +61,14 @@ def children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
     return [(name, child) for name, child in named if child is not None]
 
 
+def is_compilers(module: torch.nn.Module) -> bool:
+    """A compiler made it, and may have put any of the program's tensors into it."""
+    if isinstance(module, torch.fx.GraphModule):
+        is_empty = not (own_parameters(module) or children(module))
+        return is_empty or "compile_subgraph_reason" in vars(module)
+    return type(module).__name__ == "FakeRootModule"
+
+
 def plain_parts(tensor: Any) -> list[torch.Tensor]:
     """A tensor, and those that it wraps."""
     if type(tensor) in (torch.Tensor, torch.nn.Parameter):

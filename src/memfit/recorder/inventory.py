@@ -92,7 +92,7 @@ class Inventory:
 
     def declare_state(self) -> None:
         """Parameters, buffers, gradients and optimizer state, as they are now."""
-        modules = self._names.alive(nn.Module)
+        modules = self._modules()
         parameters = {
             id(parameter): (parameter, label)
             for module, label in modules
@@ -117,11 +117,14 @@ class Inventory:
     def declare_recomputed(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tell(((tensor, 0) for tensor in tensors), Kind.DECLARE, Category.RECOMPUTED)
 
+    def _modules(self) -> list[tuple[nn.Module, int]]:
+        return [(module, label) for module, label in self._names.alive(nn.Module) if label]
+
     def _hint_at_attributes(self) -> None:
         """Masks and tables that a module keeps without registering them."""
         kept = (
             (value, label)
-            for module, label in self._names.alive(nn.Module)
+            for module, label in self._modules()
             for value in vars(module).values()
             if type(value) is torch.Tensor and not value.requires_grad
         )

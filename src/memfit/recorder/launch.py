@@ -135,8 +135,9 @@ def _hide_our_frames() -> None:
     hook = sys.excepthook
 
     def show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        while trace and trace.tb_frame.f_globals is not vars(runpy):
+        while trace and trace.tb_frame.f_globals is not globals():
             trace = trace.tb_next
+        trace = trace and trace.tb_next
         while trace and trace.tb_frame.f_globals is vars(runpy):
             trace = trace.tb_next
         hook(kind, error.with_traceback(trace), trace)

@@ -6,10 +6,16 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import fx, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from memfit._torch.landmarks import WRAPPED_NAMES, children, own_buffers, own_parameters
+from memfit._torch.landmarks import (
+    WRAPPED_NAMES,
+    children,
+    is_compilers,
+    own_buffers,
+    own_parameters,
+)
 
 
 class Names:
@@ -39,7 +45,8 @@ class Names:
 
     def name_modules(self, modules: Sequence[nn.Module]) -> None:
         """A path starts with the class of the outermost module, whichever one is called."""
-        inner = {id(child) for module in modules for _, child in children(module)}
+        models = (module for module in modules if not is_compilers(module))
+        inner = {id(child) for module in models for _, child in children(module)}
         roots = [module for module in modules if id(module) not in inner]
         sized = [(list(_paths(root, None, set())), root) for root in roots]
         # A module that is shared takes its name from the largest model.
@@ -69,8 +76,8 @@ def _paths(module: nn.Module, path: str | None, seen: set[int]) -> Iterator[tupl
         return
     seen.add(id(module))
     inside = children(module)
-    if path is None and isinstance(module, fx.GraphModule) and not own_parameters(module):
-        yield module, None  # A compiler's, around the parts of a model.
+    if path is None and is_compilers(module):
+        yield module, None
         return
     is_parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
     wrapped = next((it for name, it in inside if is_parallel or name in WRAPPED_NAMES), None)

@@ -50,7 +50,7 @@ def find_leaks(timeline: Timeline) -> list[Leak]:
         if rate >= (1 if is_in_graph else _HARMLESS_BYTES):
             owner = owners_of(rows, sites)[0]
             leaks.append(Leak(rate, where, owner, is_in_cycle, is_in_graph, rows))
-    return sorted(leaks, key=lambda leak: -leak.bytes_per_step)
+    return sorted(leaks, key=lambda leak: (-leak.bytes_per_step, not leak.is_in_graph))
 
 
 def _mostly(rows: np.ndarray, flag: str) -> bool:

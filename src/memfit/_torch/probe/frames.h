@@ -48,8 +48,7 @@ struct Place {
   Site site;
   int32_t optimizer = 0;
   bool is_in_module = false;
-  bool starts_forward = false;
-  Site root;  // The outermost call of a model.
+  Site root;  // The outermost call of a model, if this is the first that is seen of it.
   bool is_new_root = false;
 };
 
@@ -180,42 +179,47 @@ inline int32_t link(int32_t parent, const Walked& at) {
   return stored->second;
 }
 
+// Notes the arguments of a call of a model or of compiled code, when it is first seen.
+inline void enter_model(const Walked& call, bool is_new_stack, Place& place) {
+  if (!is_first_visit(call.frame)) return;
+  const bool is_module = call.role == kModuleCall;
+  const int32_t label = is_module ? label_of(variable(call.frame, "self")) : 0;
+  const Site entry{.stack = place.site.stack, .module = label, .flags = kInModel};
+  for (const char* name : {"args", "kwargs", "runtime_args"})
+    note_arguments(variable(call.frame, name).get(), is_module ? kArgument : kRead, entry);
+  if (!(place.site.flags & kInModel)) place.root = entry, place.is_new_root = is_new_stack && !is_module;
+}
+
 inline Place read_frames() {
   Place place;
   Site& site = place.site;
-  const Owned *root = nullptr, *module = nullptr, *planned = nullptr;
+  bool is_compiled_optimizer = false;
   const auto frames = walk();
-  for (auto at = frames.rbegin(); at != frames.rend(); ++at) {
+  for (size_t left = frames.size(); left--;) {
+    const Walked& at = frames[left];
     const size_t known_links = stacks->links.size();
-    site.stack = link(site.stack, *at);
-    const bool is_module = at->role == kModuleCall;
-    if (is_module || (at->role == kCompiledCall && !(site.flags & kInOptimizer))) {
+    site.stack = link(site.stack, at);
+    is_compiled_optimizer |= at.role == kCompiledCall && (site.flags & kInOptimizer);
+    if ((at.role == kModuleCall || at.role == kCompiledCall) && !is_compiled_optimizer) {
+      if (at.role == kCompiledCall || !place.is_in_module)
+        enter_model(at, stacks->links.size() > known_links, place);
+      place.is_in_module |= at.role == kModuleCall;
       site.flags = (site.flags & ~kInOptimizer) | kInModel;
-      if (!(is_module && module) && is_first_visit(at->frame)) {
-        const Site entry{site.stack, is_module ? label_of(variable(at->frame, "self")) : 0, 0, 0, 0, kInModel};
-        for (const char* name : {"args", "kwargs", "runtime_args"})
-          note_arguments(variable(at->frame, name).get(), is_module ? kArgument : kRead, entry);
-        if (!root) {
-          place.starts_forward = true, place.root = entry;
-          place.is_new_root = !is_module && stacks->links.size() > known_links;
-        }
-      }
-      if (!root) root = &at->frame;
-      if (is_module) module = &at->frame;
-    } else if (at->role == kOptimizerStep || at->role == kOptimizerCode) {
+    } else if (at.role == kOptimizerStep || at.role == kOptimizerCode) {
       site.flags = (site.flags & ~kInModel) | kInOptimizer;
-      if (at->role == kOptimizerStep && !place.optimizer)
-        place.optimizer = label_of(variable(at->frame, "self"));
-    } else if (at->role == kCheckpoint) {
+      if (at.role == kOptimizerStep && !place.optimizer)
+        place.optimizer = label_of(variable(at.frame, "self"));
+    } else if (at.role == kCheckpoint) {
       site.flags |= kRecomputing;
-    } else if (at->role == kPlannedOperator) {
-      planned = &at->frame;
-    } else if (at->role == kTool) {
+    } else if (at.role == kPlannedOperator) {
+      site.origin = origin_of(at.frame);
+    } else if (at.role == kTool) {
       site.flags |= kTooling;
     }
   }
-  if (module) site.module = label_of(variable(*module, "self")), place.is_in_module = true;
-  if (planned) site.origin = origin_of(*planned);
+  // A compiler's own modules have no label.
+  for (auto at = frames.begin(); at != frames.end() && !site.module; ++at)
+    if (at->role == kModuleCall) site.module = label_of(variable(at->frame, "self"));
   return place;
 }
 

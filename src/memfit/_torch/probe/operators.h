@@ -49,6 +49,8 @@ struct Thread {
   std::vector<Scope> scopes;
   Site optimizer;  // The step that is under way.
   int64_t last_number = -1;
+  bool is_accumulating = false;
+  const c10::TensorImpl* noted_gradient = nullptr;
 };
 
 inline Thread& this_thread() {
@@ -80,7 +82,7 @@ inline void end_optimizer_step(Thread& thread) {
 inline Site locate(Thread& thread, bool tracks_grad) {
   const Place place = where_am_i();
   Site site = place.site;
-  if (tracks_grad && !(site.flags & kInOptimizer)) site.flags |= kTracksGrad;
+  if (tracks_grad) site.flags = (site.flags & ~kInOptimizer) | kTracksGrad;  // Also in a closure.
   if (!thread.scopes.empty() && thread.scopes.back().node.flags) {
     const Site& node = thread.scopes.back().node;
     if (place.is_in_module && tracks_grad) site.flags |= kRecomputing;
@@ -94,13 +96,14 @@ inline Site locate(Thread& thread, bool tracks_grad) {
     thread.optimizer = {.module = place.optimizer, .flags = kInOptimizer};
     return site;
   }
-  if (thread.optimizer.flags && !place.optimizer) end_optimizer_step(thread);
+  if (thread.optimizer.flags && !place.optimizer && !(site.flags & kTooling))
+    end_optimizer_step(thread);
   bool may_end_step = false, is_full = false;
   {
     std::lock_guard held(lock);
     if (!is_recording) return {};
-    if (place.starts_forward || (site.is_forward() && passes->is_after_backward)) {
-      journal.add(kForward, place.starts_forward ? place.root : Site{.flags = kTracksGrad});
+    if (place.root.flags || (site.is_forward() && passes->is_after_backward)) {
+      journal.add(kForward, place.root.flags ? place.root : Site{.flags = kTracksGrad});
       passes->is_after_backward = false, may_end_step = !passes->has_optimizer;
     }
     is_full = journal.events.size() > kEventsHeld;
@@ -155,7 +158,8 @@ inline void note_cause(const at::RecordFunction& record, Thread& thread, const S
   thread.last_number = number;
 }
 
-inline Site enter_node(std::string_view name, const Thread& thread) {
+inline Site enter_node(std::string_view name, Thread& thread) {
+  thread.is_accumulating = name.ends_with("AccumulateGrad"), thread.noted_gradient = nullptr;
   Site site{.node = journal.id_of(name), .flags = kInBackward};
   if (const auto node = torch::autograd::get_current_node()) {
     const int64_t number = node->sequence_nr() & INT64_MAX;
@@ -172,16 +176,20 @@ inline Site enter_node(std::string_view name, const Thread& thread) {
   return site;
 }
 
-inline void note_gradient(const Site& site) {
+// Asked before each operator too, since a hook may use the gradient and drop it.
+inline void note_gradient(Thread& thread, const Site& site) {
+  if (!thread.is_accumulating) return;
   const auto node = torch::autograd::get_current_node();
   const auto* sink = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get());
   if (!sink || !sink->variable.defined() || !sink->variable.grad().defined()) return;
+  const auto* gradient = sink->variable.grad().unsafeGetTensorImpl();
+  if (std::exchange(thread.noted_gradient, gradient) == gradient) return;
   bool has_leaf = false;
   for_each_block(sink->variable.unsafeGetTensorImpl(), kAllocate, {}, [&](const Found& found) {
     journal.add(kLeaf, site, found.device, found.address), has_leaf = true;
   });
   if (!has_leaf) return;
-  for_each_block(sink->variable.grad().unsafeGetTensorImpl(), kAllocate, site, [&](const Found& found) {
+  for_each_block(gradient, kAllocate, site, [&](const Found& found) {
     journal.add(kGradient, site, found.device, found.address);
   });
 }
@@ -233,6 +241,7 @@ inline std::unique_ptr<at::ObserverContext> on_enter(const at::RecordFunction& r
     keep_allocator_in_front();
     scope.site.op = journal.id_of(name);
     if (!(scope.site.flags & kTooling)) note_inputs(record, scope);
+    if (scope.node.flags) note_gradient(thread, scope.node);
     if (record.seqNr() >= 0) note_cause(record, thread, scope.site);
     if (scope.is_kernel)
       passes->latest = scope.site, current_call = latest_call = scope.call = ++passes->calls;
@@ -258,7 +267,7 @@ inline void on_exit(const at::RecordFunction& record, at::ObserverContext*) {
   std::lock_guard held(lock);
   if (!is_recording) return;
   catch_up(scope.site, scope.is_kernel ? kBrief : 0);
-  if (scope.site.node && !scope.site.op) note_gradient(scope.site);
+  if (scope.site.node && !scope.site.op) note_gradient(thread, scope.site);
   if (latest_call == scope.call) latest_call = 0, passes->latest = {};
   current_call = 0;
 }
