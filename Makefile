@@ -22,6 +22,7 @@ sweep: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/fit.py
+	$(BIN)/python benchmarks/record.py
 
 packages:
 	PYTHON=$(PYTHON) .ci/packages

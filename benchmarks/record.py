@@ -1,6 +1,7 @@
 """What recording and saving cost, beside PyTorch's two ways to see a step's memory."""
 
 import argparse
+import gc
 import tempfile
 import warnings
 from pathlib import Path
@@ -65,9 +66,8 @@ def own_memory():
             work.step()
             if step in (100, 1000):
                 resident[step] = psutil.Process().memory_info().rss
-    print(
-        f"Resident memory from step 100 to 1,000: {(resident[1000] - resident[100]) / 1024:+.0f} KiB\n"
-    )
+    growth_bytes = resident[1000] - resident[100]
+    print(f"Resident memory from step 100 to 1,000: {growth_bytes / 1024:+.0f} KiB\n")
 
 
 def main():
@@ -83,6 +83,7 @@ def main():
     print("|---|---|---|---|---|---|")
     for name in args.models:
         compare(name, workload(name), args.steps, args.rounds)
+    gc.collect()
     compare("tiny", tiny(), 200, min(args.rounds, 3))
 
 

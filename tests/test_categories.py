@@ -77,7 +77,8 @@ def test_a_fitted_models_operators_keep_their_module_and_line():
         optimizer = torch.optim.SGD(model.parameters())
         with memfit.record() as recording:
             train(model, optimizer, 1)
-        return {(it.module, it.where) for it in made(recording, operator=operator)}
+        found = made(recording, operator=operator)
+        return {(it.module, it.where) for it in found if it.category != "temporary"}
 
     plain = places(Net(), "aten::linear")
     assert len(plain) == 4

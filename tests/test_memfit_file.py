@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.recorded import Net, train
+from support.recorded import Net, batch, train
 
 import memfit
+from memfit.timeline import thinning
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -87,3 +88,21 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path):
     command = [sys.executable, "-B", "-c", code, FIXTURES / "version-1.memfit", old]
     assert "Cannot write" in subprocess.run(command, capture_output=True, text=True).stderr
     assert [file.read_text() for file in tmp_path.iterdir()] == ["precious"]
+
+
+def test_a_long_run_is_thinned_and_keeps_its_peak_steps_and_leaks(monkeypatch, tmp_path):
+    model, kept = Net(depth=1), []
+    optimizer = torch.optim.AdamW(model.parameters())
+    sizes = iter([8] * 70 + [4000] + [8] * 129)
+    with memfit.record(tmp_path / "long") as recording:
+        options = {"after": lambda *_: kept.append(torch.zeros(300))}
+        train(model, optimizer, 200, make_batch=lambda: batch(next(sizes)), **options)
+    whole = recording.summary()
+    monkeypatch.setattr(thinning, "STRETCH_EVENTS", 1000)
+    thin = memfit.load(tmp_path / "long").summary()
+    assert (thin["steps"], len(thin["notes"]), whole["notes"]) == (200, 1, [])
+    whole, thin = whole["devices"]["cpu"], thin["devices"]["cpu"]
+    assert thin["allocations"] < whole["allocations"] / 2
+    assert (whole["peak_place"]["step"], len(whole["leaks"])) == (71, 1)
+    for key in ("peak_bytes", "at_peak", "peak_place", "owners", "leaks", "final_bytes"):
+        assert thin[key] == whole[key]

@@ -318,3 +318,30 @@ def test_bad_arguments_fail_before_the_block_runs(options, error, cause):
         pytest.fail("the block ran")
     with memfit.record():
         pass
+
+
+def test_recordings_start_and_stop_while_other_threads_train():
+    done, errors = threading.Event(), []
+
+    def work():
+        try:
+            while not done.is_set():
+                model = Net(depth=1)
+                train(model, torch.optim.AdamW(model.parameters()), 2, make_batch=lambda: batch(4))
+        except Exception as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=work) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    try:
+        for _ in range(8):
+            with memfit.record() as recording:
+                done.wait(0.05)
+            assert recording.peak_bytes == cpu(recording)["peak_bytes"]
+            assert recording.summary()["notes"] == []
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join()
+    assert errors == []

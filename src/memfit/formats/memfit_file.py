@@ -1,5 +1,6 @@
 """The `.memfit` file: a header, then chunks that each add to the log. See docs/file-format.md."""
 
+import dataclasses
 import struct
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 
 from memfit.errors import UnreadableFileError
 from memfit.timeline.log import EVENT, About, Category, Device, Frame, Kind, Log, Phase, Site
+from memfit.timeline.thinning import thinned
 
 MAGIC = b"\x89MEMFIT\n"
 VERSION = 1
@@ -94,24 +96,35 @@ def read(file: BinaryIO) -> Log:
             f"has format version {version}, and this memfit reads version {VERSION}. "
             "Upgrade memfit."
         )
-    frames: list[Frame] = []
-    stacks: list[tuple[Frame, ...]] = []
-    sites: list[Site] = []
-    devices: dict[int, Device] = {}
-    about, parts = About(), []
+    contents = _Contents()
     try:
-        for tables, events in _chunks(file):
-            frames += tables.frames
-            stacks += [tuple(map(frames.__getitem__, stack)) for stack in tables.stacks]
-            sites += [Site(stacks[row[0]], *row[1:]) for row in tables.sites]
-            devices |= tables.devices
-            about = tables.about or about
-            parts.append(events)
+        events, left_out = thinned(contents.add(*chunk) for chunk in _chunks(file))
     except (IndexError, ValueError, zlib.error, msgspec.DecodeError, RecursionError) as error:
         raise _damaged(str(error)) from None
-    if not sites:
+    if not contents.sites:
         raise _damaged("it ends before its first chunk does")
-    return _checked(Log(np.concatenate(parts), sites, devices, about))
+    about = contents.about
+    if left_out:
+        note = f"the run is long, so {left_out:,} events of short-lived blocks are left out"
+        about = dataclasses.replace(about, notes=(*about.notes, note))
+    return _checked(Log(events, contents.sites, contents.devices, about))
+
+
+class _Contents:
+    def __init__(self) -> None:
+        self._frames: list[Frame] = []
+        self._stacks: list[tuple[Frame, ...]] = []
+        self.sites: list[Site] = []
+        self.devices: dict[int, Device] = {}
+        self.about = About()
+
+    def add(self, tables: _Tables, events: np.ndarray) -> np.ndarray:
+        self._frames += tables.frames
+        self._stacks += [tuple(map(self._frames.__getitem__, stack)) for stack in tables.stacks]
+        self.sites += [Site(self._stacks[row[0]], *row[1:]) for row in tables.sites]
+        self.devices |= tables.devices
+        self.about = tables.about or self.about
+        return events
 
 
 def _chunks(file: BinaryIO) -> Iterator[tuple[_Tables, np.ndarray]]:

@@ -15,10 +15,7 @@ import numpy as np
 
 from memfit.files import draft_of, naming, replacing
 from memfit.formats import memfit_file
-from memfit.timeline.log import EVENT, About, Device, Kind, Log, Site
-
-_SIGN = np.zeros(256, np.int64)
-_SIGN[[Kind.ALLOCATE, Kind.FREE]] = 1, -1
+from memfit.timeline.log import EVENT, About, Device, Kind, Log, Site, growth
 
 
 class Stream:
@@ -52,12 +49,11 @@ class Stream:
         about: About | None,
     ) -> None:
         for device in devices:
-            nbytes = events["nbytes"] * (events["device"] == device)
-            older_bytes = int(nbytes[events["kind"] == Kind.OLDER].sum())
-            growth = np.cumsum(nbytes * _SIGN[events["kind"]])
-            highest = self._live_bytes[device] + int(growth.max(initial=0))
+            is_older = (events["kind"] == Kind.OLDER) & (events["device"] == device)
+            older_bytes, grown = int(events["nbytes"][is_older].sum()), growth(events, device)
+            highest = self._live_bytes[device] + int(grown.max(initial=0))
             self.peak_bytes[device] = older_bytes + max(self.peak_bytes[device], highest)
-            self._live_bytes[device] += older_bytes + int(growth[-1:].sum())
+            self._live_bytes[device] += older_bytes + int(grown[-1:].sum())
             self.older_bytes += older_bytes
         with self._lock:
             self._writer.append(events, sites, devices, about)

@@ -6,8 +6,8 @@ import numpy as np
 
 from memfit.timeline.log import Kind
 
-_ADDRESSED = np.zeros(256, bool)
-_ADDRESSED[[*range(Kind.ALLOCATE, Kind.GRADIENT + 1), Kind.HINT, Kind.HELD]] = True
+ADDRESSED = np.zeros(256, bool)
+ADDRESSED[[*range(Kind.ALLOCATE, Kind.GRADIENT + 1), Kind.HINT, Kind.HELD]] = True
 
 
 class Blocks(NamedTuple):
@@ -20,7 +20,7 @@ class Blocks(NamedTuple):
 
 
 def match(events: np.ndarray, device: int) -> Blocks:
-    ticks = np.flatnonzero((events["device"] == device) & _ADDRESSED[events["kind"]])
+    ticks = np.flatnonzero((events["device"] == device) & ADDRESSED[events["kind"]])
     opened = ticks[events["kind"][ticks] <= Kind.OLDER]
     of_event = np.full(len(events), -1, np.int32)
     of_event[opened] = np.arange(len(opened))

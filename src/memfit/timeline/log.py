@@ -84,6 +84,12 @@ EVENT = np.dtype(
 )
 
 
+def growth(events: np.ndarray, device: int) -> np.ndarray:
+    """By how much the device's live bytes have grown at each event."""
+    sign = (events["kind"] == Kind.ALLOCATE).astype(np.int8) - (events["kind"] == Kind.FREE)
+    return np.cumsum(events["nbytes"] * (sign * (events["device"] == device)))
+
+
 class Frame(NamedTuple):
     file: str
     line: int

@@ -50,7 +50,9 @@ inline Errand next_errand(bool has_finished_one) {
   return clerk.errand;
 }
 
+// Waits for the errand that is under way.
 inline void set_open(bool is_open) {
+  std::lock_guard mine(clerk.turn);
   std::lock_guard held(clerk.guard);
   clerk.is_open = is_open;
   clerk.changed.notify_all();

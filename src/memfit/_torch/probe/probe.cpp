@@ -18,6 +18,7 @@ PyObject* start(PyObject*, PyObject* args) {
     return nullptr;
   stacks = new Stacks{Owned(Py_NewRef(landmarks)), Owned(Py_NewRef(labels)), Owned(Py_NewRef(tensor_type))};
   set_open(true);
+  if (callbacks) at::removeCallback(callbacks);  // Inherited through a fork.
   {
     std::lock_guard held(lock);
     journal = {}, host = {}, passes = new Passes, ++epoch;
@@ -32,7 +33,9 @@ PyObject* start(PyObject*, PyObject* args) {
 }
 
 PyObject* stop(PyObject*, PyObject*) {
-  at::removeCallback(callbacks);
+  at::removeCallback(std::exchange(callbacks, at::INVALID_CALLBACK_HANDLE));
+  Py_BEGIN_ALLOW_THREADS set_open(false);
+  Py_END_ALLOW_THREADS
   {
     std::lock_guard held(lock);
     is_recording = false, ++epoch;
@@ -40,7 +43,6 @@ PyObject* stop(PyObject*, PyObject*) {
     delete std::exchange(passes, nullptr);
     journal = {}, host = {}, accelerator = {};
   }
-  set_open(false);
   while (walkers) {
     Py_BEGIN_ALLOW_THREADS std::this_thread::yield();
     Py_END_ALLOW_THREADS
