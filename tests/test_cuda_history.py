@@ -27,10 +27,10 @@ class Playback:
         for entry in entries:
             self.history.append(entry)
             action = entry["action"]
-            self.count(action == "alloc", action == "free_requested")
+            self.count(action == "alloc", action == "free_completed")
             if action == "alloc":
                 self.blocks[entry["addr"]] = entry["size"]
-            elif action == "free_requested":
+            elif action == "free_completed":
                 del self.blocks[entry["addr"]]
             elif action.startswith("segment"):
                 is_more = action in ("segment_alloc", "segment_map")

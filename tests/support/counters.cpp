@@ -22,6 +22,6 @@ auto* counters = new Counters;
 
 extern "C" void count(int allocated, int freed) {
   c10::SetAllocator(c10::kCUDA, counters);
-  counters->stats.allocation[0].allocated += allocated;
-  counters->stats.allocation[0].freed += freed;
+  counters->stats.active[0].allocated += allocated;
+  counters->stats.active[0].freed += freed;
 }

@@ -24,11 +24,15 @@ def stop() -> None:
     torch.cuda.memory._record_memory_history(None)
 
 
+def snapshot() -> dict[str, Any]:
+    return torch.cuda.memory._snapshot()
+
+
 def take() -> dict[str, Any]:
     """The blocks, and the history since the last call."""
-    snapshot = torch.cuda.memory._snapshot()
+    taken = snapshot()
     restart()
-    return snapshot
+    return taken
 
 
 @functools.cache

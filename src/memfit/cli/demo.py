@@ -1,16 +1,15 @@
 """`memfit demo`: measures a real architecture, fits it, and measures again."""
 
-import contextlib
 import importlib.util
 import re
 import statistics
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from memfit.cli.common import bad_input
 from memfit.errors import UsageError
 from memfit.report.plan import svg_file
 from memfit.sizes import format_size
@@ -44,7 +43,7 @@ def demo(
     given: str | float | None = (
         float(budget) if budget and re.fullmatch(r"\d*\.\d+", budget) else budget
     )
-    with _bad_input():
+    with bad_input():
         plot = svg_file(out)
         memfit.fit(model, given, optimizer=optimizer, backend=backend)
     memfit.unfit(model)
@@ -90,7 +89,7 @@ def demo(
         f"{after_seconds / before_seconds:.2f}x the time)"
     )
     print(f"largest relative difference in a gradient: {difference:.0e}")
-    with _bad_input():
+    with bad_input():
         print(f"plot: {plan.save_svg(plot)}")
 
 
@@ -121,14 +120,6 @@ def _gradients(model: Any, batch: dict[str, Any]) -> list[Any]:
     arrays = [parameter.grad.cpu().numpy().copy() for parameter in model.parameters()]
     model.zero_grad()
     return arrays
-
-
-@contextlib.contextmanager
-def _bad_input() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        raise UsageError(str(error)) from error
 
 
 def _say(message: str) -> None:

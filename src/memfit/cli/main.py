@@ -8,6 +8,9 @@ from typing import Annotated
 import typer
 
 from memfit.cli.demo import demo
+from memfit.cli.diff import diff
+from memfit.cli.export import export
+from memfit.cli.replay import replay
 from memfit.cli.run import run
 from memfit.cli.show import show
 from memfit.errors import BudgetError, UsageError
@@ -15,7 +18,8 @@ from memfit.errors import BudgetError, UsageError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command(context_settings={"allow_interspersed_args": False})(run)
-app.command()(show)
+for command in (show, diff, replay, export):
+    app.command()(command)
 
 
 def _print_version(is_asked: bool) -> None:

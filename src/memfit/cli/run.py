@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from memfit.errors import UsageError
+from memfit.cli.common import bad_input
 
 
 def run(
@@ -32,8 +32,6 @@ def run(
 
     name = program[0].rpartition(".")[2] if is_module else Path(program[0]).resolve().stem
     path = out or Path(f"{name}.memfit")
-    try:
+    with bad_input():
         launch = Launch(program, is_module, lambda: record(path, limit=limit, device=device))
-    except (OSError, ValueError) as error:
-        raise UsageError(str(error)) from None
     context.obj.append(launch)

@@ -1,23 +1,11 @@
-"""`memfit show`: what a recording says."""
+"""`memfit show`: what a file says."""
 
-import json
-from pathlib import Path
-from typing import Annotated
-
-import typer
-
-from memfit.errors import UsageError
+from memfit.cli.common import AsJson, File, emit, read
 
 
-def show(
-    file: Annotated[Path, typer.Argument(help="A recording.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+def show(file: File, as_json: AsJson = False) -> None:
     """Show the peak and its owners, out-of-memory events, leaks, and what to do next."""
-    from memfit.recording import load
+    from memfit.recording import Recording
+    from memfit.report.text import describe
 
-    try:
-        recording = load(file)
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
-    print(json.dumps(recording.summary(), indent=2) if as_json else recording)
+    emit(Recording(read(file)).summary(), as_json, describe)

@@ -23,6 +23,12 @@ def allocated_bytes(nbytes: int, device: torch.device) -> int:
     return rounded + _CUDA_LARGE * (rounded > _CUDA_LARGE)
 
 
+def requested_bytes(allowed_bytes: int, device: torch.device) -> int:
+    """Undoes the allowance that `allocated_bytes` makes for a block that is not split."""
+    is_large = device.type == "cuda" and allowed_bytes > 2 * _CUDA_LARGE
+    return allowed_bytes - _CUDA_LARGE * is_large
+
+
 class Layout(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from memfit.errors import UnreadableFileError
-from memfit.timeline.log import EVENT, About, Category, Device, Frame, Kind, Log, Phase, Site
+from memfit.timeline.log import EVENT, About, Category, Device, Frame, Log, Phase, Site
 from memfit.timeline.thinning import thinned
 
 MAGIC = b"\x89MEMFIT\n"
@@ -90,24 +90,21 @@ def read(file: BinaryIO) -> Log:
     """A chunk that was cut short at the end is left out."""
     header = file.read(_HEADER.size)
     if len(header) < _HEADER.size:
-        raise _damaged("it ends within its header")
+        raise ValueError("it ends within its header")
     if (version := _HEADER.unpack(header)[1]) != VERSION:
         raise UnreadableFileError(
             f"has format version {version}, and this memfit reads version {VERSION}. "
             "Upgrade memfit."
         )
     contents = _Contents()
-    try:
-        events, left_out = thinned(contents.add(*chunk) for chunk in _chunks(file))
-    except (IndexError, ValueError, zlib.error, msgspec.DecodeError, RecursionError) as error:
-        raise _damaged(str(error)) from None
+    events, left_out = thinned(contents.add(*chunk) for chunk in _chunks(file))
     if not contents.sites:
-        raise _damaged("it ends before its first chunk does")
+        raise ValueError("it ends before its first chunk does")
     about = contents.about
     if left_out:
         note = f"the run is long, so {left_out:,} events of short-lived blocks are left out"
         about = dataclasses.replace(about, notes=(*about.notes, note))
-    return _checked(Log(events, contents.sites, contents.devices, about))
+    return Log(events, contents.sites, contents.devices, about)
 
 
 class _Contents:
@@ -152,17 +149,3 @@ def _inflated(data: bytes, most_bytes: int) -> bytes:
     if not inflater.eof:
         raise ValueError("a chunk unpacks to more than the format allows")
     return result
-
-
-def _checked(log: Log) -> Log:
-    events = log.events
-    kinds, sites = events["kind"], events["site"]
-    names_category = (kinds == Kind.DECLARE) | (kinds == Kind.HINT)
-    is_wrong = (sites < 0) | (sites >= len(log.sites)) | (events["nbytes"] < 0)
-    if (is_wrong | (names_category & (events["detail"] >= len(Category)))).any():
-        raise _damaged("an event refers to nothing")
-    return log
-
-
-def _damaged(cause: str) -> UnreadableFileError:
-    return UnreadableFileError(f"is damaged: {cause}. Copy it again, or record again.")

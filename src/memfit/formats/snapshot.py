@@ -1,21 +1,49 @@
-"""The CUDA allocator's history, as `torch.cuda.memory._snapshot()` gives it.
+"""The CUDA allocator's snapshot, from a file or from the running process.
 
-Sizes are those that were requested. A block dies when its free is requested, as it does for
-`memory_allocated()`.
+Sizes are those that were requested. A block dies when its free completes, since until then it is
+in the way.
 """
 
+import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from memfit.timeline.frames import evidence
-from memfit.timeline.log import EVENT, UNTOLD, Frame, Kind, Site, Sites
+from memfit.timeline.blocks import match
+from memfit.timeline.inference import site_of
+from memfit.timeline.log import (
+    EVENT,
+    EXPANDABLE,
+    SMALL_POOL,
+    STREAM_BITS,
+    UNTOLD,
+    Category,
+    Device,
+    Frame,
+    Kind,
+    Row,
+    Sites,
+    printable,
+)
+from memfit.timeline.segments import Segment, Segments, is_of_segment
 
-_Row = tuple[int, int, int, int, int, int, int]
-_RESERVING = {"segment_alloc": Kind.RESERVE, "segment_map": Kind.RESERVE}
-_RESERVING |= {"segment_free": Kind.RELEASE, "segment_unmap": Kind.RELEASE}
+Snapshot = Mapping[str, Any]
+
+_KINDS = {
+    "alloc": Kind.ALLOCATE,
+    "free_completed": Kind.FREE,
+    "oom": Kind.FAILURE,
+    "segment_alloc": Kind.RESERVE,
+    "segment_map": Kind.RESERVE,
+    "segment_free": Kind.RELEASE,
+    "segment_unmap": Kind.RELEASE,
+}
+_CATEGORIES = {category.key: category for category in Category}
+_DEEPEST_STACK = 1000
+_STACKS_REMEMBERED = 50_000
+_SMALL_SEGMENT = 2 * 2**20
 
 
 class Window(NamedTuple):
@@ -28,110 +56,158 @@ class Window(NamedTuple):
     """What the history misses, to judge by the blocks at its end."""
 
 
-@dataclass
-class _Known:
-    blocks: dict[int, int] = field(default_factory=dict)
-    awaiting: set[int] = field(default_factory=set)
-    reserved_bytes: int = 0
-
-
 class HistoryReader:
     """Reads a process's snapshots in turn, each with the history since the one before."""
 
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
-        self._devices: dict[int, _Known] = {}
-        self._streams: dict[int, int] = {0: 0}
+        self._alive: dict[int, np.ndarray] = {}
+        self._reserved_bytes: dict[int, int] = {}
+        self._streams: dict[object, int] = {(0, 0, 0): 0}
+        self._by_identity: dict[tuple[object, ...], int] = {}
+        self._frames: dict[int, Frame] = {}
         self._is_first = True
 
-    def read(self, snapshot: Mapping[str, Any]) -> dict[int, Window]:
+    def read(self, snapshot: Snapshot) -> dict[int, Window]:
         """By the number that events use for the device."""
-        traces = dict(enumerate(snapshot.get("device_traces", ())))
-        segments = snapshot["segments"]
-        indices = {index for index, trace in traces.items() if trace}
-        indices |= {segment["device"] for segment in segments} | self._devices.keys()
-        self._stack_sites: dict[tuple[int, ...], int] = {}
-        windows = {
-            1 + index: self._window(
-                index, traces.get(index, ()), [it for it in segments if it["device"] == index]
+        traces = dict(enumerate(snapshot.get("device_traces") or (), 1))
+        segments: dict[int, list[Any]] = {device: [] for device in self._alive}
+        segments |= {device: [] for device, trace in traces.items() if trace}
+        for segment in snapshot["segments"]:
+            segments.setdefault(1 + operator.index(segment.get("device", 0)), []).append(segment)
+        if not all(0 < device < 256 for device in segments):
+            raise ValueError("it names a device that cannot be")
+        try:
+            return {
+                it: self._window(it, traces.get(it, ()), segments[it]) for it in sorted(segments)
+            }
+        finally:
+            self._is_first, self._by_identity, self._frames = False, {}, {}
+
+    def _window(self, device: int, trace: Sequence[Any], segments: Sequence[Any]) -> Window:
+        during, final = (
+            self._history(trace, segments),
+            np.array(list(self._blocks(segments)), EVENT),
+        )
+        during["device"] = final["device"] = device
+        known = np.concatenate([self._alive.get(device, final[:0]), during])
+        blocks = match(known, device)
+        alive = known[blocks.opened[blocks.closed == len(known)]]
+        is_stray = (during["kind"] == Kind.FREE) & (blocks.of_event[len(known) - len(during) :] < 0)
+        unseen = final[~np.isin(final["address"], alive["address"])]
+        missed = alive[~np.isin(alive["address"], final["address"])]
+        missed["kind"], missed["site"], missed["detail"] = Kind.FREE, 0, 0
+        self._alive[device] = final
+
+        held = [self._segment(segment) for segment in segments]
+        reserved_bytes = sum(segment.nbytes for segment in held)
+        changes = during[is_of_segment(during)]
+        signed = np.where(changes["kind"] == Kind.RESERVE, 1, -1) * changes["nbytes"]
+        lacking = reserved_bytes - self._reserved_bytes.get(device, 0) - int(signed.sum())
+        self._reserved_bytes[device] = reserved_bytes
+        if not self._is_first:
+            during["nbytes"][is_stray] = 0
+            return Window(
+                final[:0], during, np.concatenate([missed, unseen, _lump(device, lacking)])
             )
-            for index in sorted(indices)
-        }
-        self._is_first = False
-        return windows
 
-    def _window(self, index: int, trace: Sequence[Any], segments: Sequence[Any]) -> Window:
-        known, device = self._devices.setdefault(index, _Known()), 1 + index
-        before: list[_Row] = []
-        during = list(self._replay(known, device, trace, before if self._is_first else []))
-        after: list[_Row] = []
-        unseen, kind = (before, Kind.OLDER) if self._is_first else (after, Kind.ALLOCATE)
+        first_strays = np.unique(during["address"][is_stray], return_index=True)[1]
+        older = np.concatenate([during[is_stray][np.sort(first_strays)], unseen])
+        older["kind"], older["detail"] = Kind.OLDER, 0
+        at_start = Segments(held).apply(changes, backward=True).all
+        rows = [(0, it.address, it.nbytes, 0, Kind.RESERVE, device, it.detail) for it in at_start]
+        lump = _lump(device, lacking - sum(it.nbytes for it in at_start))
+        start = np.array([(0, 0, 0, 0, Kind.HISTORY, device, 0)], EVENT)
+        return Window(np.concatenate([np.array(rows, EVENT), lump, older, start]), during, missed)
 
-        final = {address: (nbytes, frames) for address, nbytes, frames in _live_blocks(segments)}
-        for address in known.blocks.keys() - final.keys():
-            after.append((0, address, known.blocks.pop(address), 0, Kind.FREE, device, 0))
-        for address in sorted(final.keys() - known.blocks.keys()):
-            known.blocks[address], frames = final[address]
-            unseen.append((0, address, known.blocks[address], self._site(frames), kind, device, 0))
-        if missing := sum(segment["total_size"] for segment in segments) - known.reserved_bytes:
-            kind = Kind.RESERVE if missing > 0 else Kind.RELEASE
-            unseen.insert(0, (0, 0, abs(missing), 0, kind, device, 0))
-            known.reserved_bytes += missing
-        return Window(*(np.array(rows, EVENT) for rows in (before, during, after)))
+    def _history(self, trace: Sequence[Any], segments: Sequence[Any]) -> np.ndarray:
+        actions = list(map(operator.itemgetter("action"), trace))
+        states = (block["state"] for segment in segments for block in segment["blocks"])
+        has_completions = "free_completed" in actions or any("free" in state for state in states)
+        table = _KINDS if has_completions else _KINDS | {"free_requested": Kind.FREE}
+        kinds = bytes(map(table.get, actions, itertools.repeat(0)))
+        entries = list(itertools.compress(trace, kinds))
+        events = np.zeros(len(entries), EVENT)
+        events["kind"] = np.frombuffer(kinds.replace(b"\0", b""), np.uint8)
+        for column, key in (("address", "addr"), ("nbytes", "size"), ("time_ns", "time_us")):
+            values = map(dict.get, entries, itertools.repeat(key), itertools.repeat(0))
+            events[column] = np.fromiter(values, EVENT[column], len(entries))
+        events["time_ns"] *= 1000
 
-    def _replay(
-        self, known: _Known, device: int, trace: Sequence[Any], older: list[_Row]
-    ) -> Iterator[_Row]:
-        blocks, awaiting, streams = known.blocks, known.awaiting, self._streams
-        for entry in trace:
-            action, address, nbytes = entry["action"], entry.get("addr", 0), entry["size"]
-            time_ns = entry.get("time_us", 0) * 1000
-            if action == "alloc":
-                blocks[address] = nbytes
-                site = self._site(entry.get("frames", ()))
-                stream = streams.setdefault(entry.get("stream", 0), len(streams))
-                yield time_ns, address, nbytes, site, Kind.ALLOCATE, device, stream
-            elif action == "free_completed" and address in awaiting:
-                awaiting.remove(address)
-            elif action in ("free_requested", "free_completed"):
-                if action == "free_requested":
-                    awaiting.add(address)
-                if address not in blocks:
-                    older.append((0, address, nbytes, 0, Kind.OLDER, device, 0))
-                freed_bytes = blocks.pop(address, nbytes * self._is_first)
-                yield time_ns, address, freed_bytes, 0, Kind.FREE, device, 0
-            elif kind := _RESERVING.get(action):
-                known.reserved_bytes += nbytes if kind is Kind.RESERVE else -nbytes
-                stream = streams.setdefault(entry.get("stream", 0), len(streams))
-                yield time_ns, address, nbytes, 0, kind, device, stream
-            elif action == "oom":
-                site = self._site(entry.get("frames", ()))
-                yield (
-                    time_ns,
-                    entry.get("device_free", UNTOLD),
-                    nbytes,
-                    site,
-                    Kind.FAILURE,
-                    device,
-                    0,
-                )
+        allocated = list(itertools.compress(entries, (events["kind"] == Kind.ALLOCATE).tobytes()))
+        events["site"][events["kind"] == Kind.ALLOCATE] = list(map(self._site, allocated))
+        events["detail"][events["kind"] == Kind.ALLOCATE] = list(map(self._stream, allocated))
+        for at in np.flatnonzero(events["kind"] == Kind.FAILURE).tolist():
+            events["address"][at] = entries[at].get("device_free", UNTOLD)
+            events["site"][at] = self._site(entries[at])
+        for at in np.flatnonzero(is_of_segment(events)).tolist():
+            is_paged = entries[at]["action"].endswith("map")
+            flags = EXPANDABLE * is_paged | SMALL_POOL * (entries[at]["size"] == _SMALL_SEGMENT)
+            events["detail"][at] = self._stream(entries[at]) | flags
+        return events
 
-    def _site(self, frames: Sequence[Any]) -> int:
-        """Within a snapshot, equal frames are one object."""
-        key = tuple(map(id, frames))
-        if key not in self._stack_sites:
-            stack = tuple(Frame(it["filename"], it["line"], it["name"]) for it in reversed(frames))
-            phase, category = evidence(stack)
-            site = Site(stack, phase=phase, category=category)
-            self._stack_sites[key] = self._sites.number(site)
-        return self._stack_sites[key]
+    def _blocks(self, segments: Sequence[Any]) -> Iterator[Row]:
+        for segment in segments:
+            address, stream = segment["address"], self._stream(segment, "segment_pool_id")
+            for block in segment["blocks"]:
+                if block["state"].startswith("active"):
+                    # Until late 2023, size and frames were in `history`.
+                    own = (block.get("history") or [block])[0]
+                    nbytes = own.get("real_size") or block.get("requested_size") or block["size"]
+                    address = block.get("address", address)
+                    yield 0, address, nbytes, self._site(own), Kind.ALLOCATE, 0, stream
+                address += block["size"]
+
+    def _segment(self, segment: Any) -> Segment:
+        flags = EXPANDABLE * bool(segment.get("is_expandable"))
+        flags |= SMALL_POOL * (segment.get("segment_type") == "small")
+        address, nbytes = map(operator.index, (segment["address"], segment["total_size"]))
+        return Segment(address, nbytes, self._stream(segment, "segment_pool_id") | flags)
+
+    def _stream(self, entry: Any, pool_key: str = "pool_id") -> int:
+        """A CUDA graph's private pool is as separate as another stream."""
+        key = (entry.get("stream", 0), *entry.get(pool_key, (0, 0))[:2])
+        return self._streams.setdefault(key, min(len(self._streams), STREAM_BITS))
+
+    def _site(self, entry: Any) -> int:
+        """Within a snapshot, equal frames are nearly always one object."""
+        frames, category = entry.get("frames") or (), entry.get("category")
+        frames = frames if len(frames) <= _DEEPEST_STACK else frames[:_DEEPEST_STACK]
+        key = (category, *map(id, frames))
+        number = self._by_identity.get(key)
+        if number is None:
+            if len(self._by_identity) > _STACKS_REMEMBERED:
+                self._by_identity, self._frames = {}, {}
+            site = site_of([self._frames.get(id(it)) or self._frame(it) for it in reversed(frames)])
+            if category in _CATEGORIES:
+                site = site._replace(category=_CATEGORIES[category])
+            number = self._by_identity[key] = self._sites.number(site)
+        return number
+
+    def _frame(self, frame: Any) -> Frame:
+        file, function = (
+            printable(str.strip(frame.get(key) or "")) for key in ("filename", "name")
+        )
+        self._frames[id(frame)] = Frame(
+            file, operator.index(frame.get("line") or 0) % 2**32, function
+        )
+        return self._frames[id(frame)]
 
 
-def _live_blocks(segments: Sequence[Any]) -> Iterator[tuple[int, int, Sequence[Any]]]:
-    for segment in segments:
-        address = segment["address"]
-        for block in segment["blocks"]:
-            if block["state"] == "active_allocated":
-                nbytes = block.get("requested_size", block["size"])
-                yield address, nbytes, block.get("frames", ())
-            address += block["size"]
+def device_of(number: int, snapshot: Snapshot, capacity_bytes: int | None = None) -> Device:
+    settings = snapshot.get("allocator_settings") or {}
+    is_expandable = settings.get("expandable_segments")
+    if any(segment.get("is_expandable") for segment in snapshot["segments"]):
+        is_expandable = True
+    max_split_bytes = operator.index(settings.get("max_split_size", -1))
+    return Device(
+        f"cuda:{number - 1}",
+        capacity_bytes,
+        None if is_expandable is None else bool(is_expandable),
+        max_split_bytes if 0 < max_split_bytes < 2**62 else None,
+    )
+
+
+def _lump(device: int, nbytes: int) -> np.ndarray:
+    kind = Kind.RESERVE if nbytes > 0 else Kind.RELEASE
+    return np.array([(0, 0, abs(nbytes), 0, kind, device, 0)] * bool(nbytes), EVENT)

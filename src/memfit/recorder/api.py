@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING
@@ -77,7 +78,7 @@ class Recorder:
                 "A recording is already running in this process. End it first, or drop this one."
             )
         try:
-            about = About(self._command, self._rank, str(torch.__version__))
+            about = About("memfit", self._command, self._rank, str(torch.__version__))
             session = Session(probe.load(built_probe()), about, self._limit_bytes, self._device)
             stream = Stream(self.path, about)
         except BaseException:
@@ -133,11 +134,11 @@ class _LiveRecording(Recording):
         self._stream.copy_to(file)
         return file
 
-    def _read(self) -> Log:
+    def _read(self) -> Mapping[str, Log]:
         self._catch_up()
-        return self._stream.read()
+        return {"": self._stream.read()}
 
-    def _analyse(self) -> tuple[Log, list[Timeline]]:
+    def _analyse(self) -> tuple[Mapping[str, Log], list[Timeline]]:
         try:
             return super()._analyse()
         finally:

@@ -9,7 +9,7 @@ import torch
 from memfit._torch import cuda_history
 from memfit._torch.probe import Probe
 from memfit.errors import CannotRecordError
-from memfit.formats.snapshot import HistoryReader
+from memfit.formats.snapshot import HistoryReader, device_of
 from memfit.recorder.weave import weave
 from memfit.sizes import format_size
 from memfit.timeline.log import EVENT, Device, Sites
@@ -65,12 +65,11 @@ class Cuda:
         """Adds what the allocator has done meanwhile, and any new device."""
         if not self._is_on:
             return events
-        windows = self._reader.read(cuda_history.take())
+        snapshot = cuda_history.take()
+        windows = self._reader.read(snapshot)
         for number in windows.keys() - devices.keys():
             total_bytes = torch.cuda.get_device_properties(number - 1).total_memory
-            devices[number] = Device(
-                f"cuda:{number - 1}", self._limits.get(number - 1, total_bytes)
-            )
+            devices[number] = device_of(number, snapshot, self._limits.get(number - 1, total_bytes))
         older, self._older = self._older, self._older[:0]
         return np.concatenate([older, weave(events, windows, self._sites.all)])
 

@@ -20,6 +20,7 @@ from memfit.recorder.inventory import Inventory
 from memfit.recorder.names import Names
 from memfit.recorder.sites import Translator
 from memfit.recorder.stream import Stream
+from memfit.runtime.budget import host_limits
 from memfit.timeline.log import About, Device, Sites
 
 _NO_LIMIT = 2**62
@@ -58,6 +59,7 @@ class Session:
         self._clerk.start()
         gc.callbacks.append(self._probe.on_collection)
         on_recomputed.append(self._inventory.declare_recomputed)
+        host_limits.append(limit_bytes)
         on_cuda = self._limited.type == "cuda"
         self._cuda.start(self._limit_bytes if on_cuda else None, self._limited.index)
         self._probe.ask_clerk(_Errand.CALL, self._open)
@@ -81,6 +83,7 @@ class Session:
                 (on_recomputed, self._inventory.declare_recomputed),
             ):
                 hooks[:] = [other for other in hooks if other != hook]  # type: ignore[misc]
+            host_limits.clear()
             self._cuda.stop()
 
     def _serve(self) -> None:

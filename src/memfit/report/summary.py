@@ -1,15 +1,16 @@
 """What a recording says, as plain data. docs/recording.md lists the keys."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from memfit.allocator.diagnosis import diagnose, setting_remedies
 from memfit.sizes import format_size
 from memfit.timeline.frames import model_line
 from memfit.timeline.leaks import Leak, find_leaks
-from memfit.timeline.log import Category, Log, Site
-from memfit.timeline.owners import by_category, operator_of, owners_of
+from memfit.timeline.log import Category, Kind, Log, Site
+from memfit.timeline.owners import Owner, by_category, operator_of, owners_of
 from memfit.timeline.remedies import leak_advice, remedies_at
 from memfit.timeline.steps import find_steps
 from memfit.timeline.timeline import Failure, Timeline
@@ -20,38 +21,44 @@ _OWNERS = 20
 _FAILURES_EXPLAINED = 8
 """The first ones, and also the last. Each takes a pass over all allocations."""
 _COLUMNS = 68
+_OF_THE_ALLOCATOR = ("cause", "cached_bytes", "largest_free_bytes", "pinned_bytes", "pins")
 
 
-def summarise(log: Log, timelines: Sequence[Timeline]) -> Json:
-    about = log.about
-    last_failure = max((it.tick for timeline in timelines for it in timeline.failures), default=-1)
-    fatal_tick = last_failure if about.ran_out else -1
+def summarise(logs: Mapping[str, Log], timelines: Sequence[Timeline]) -> Json:
+    """Of several ranks, the facts at the top are those of the fullest."""
+    log = timelines[0].log if timelines else next(iter(logs.values()))
+    about, steps = log.about, timelines[0].steps if timelines else find_steps(log)
+    is_own = about.source == "memfit"
+    seconds = int(log.events["time_ns"].max(initial=0)) / 1e9
     return {
+        "source": about.source,
         "command": about.command,
-        "rank": about.rank,
+        "rank": about.rank if len(logs) == 1 else None,
         "torch_version": about.torch_version,
-        "is_complete": about.is_complete,
+        "is_complete": all(it.about.is_complete for it in logs.values()),
         "ended_by": about.ended_by,
-        "seconds": int(log.events["time_ns"].max(initial=0)) / 1e9,
-        "steps": (timelines[0].steps if timelines else find_steps(log)).count,
-        "devices": {it.device.name: _device(it, fatal_tick) for it in timelines},
-        "notes": [*about.notes, *_notes(log, timelines)],
+        "seconds": seconds if is_own else seconds or None,
+        "steps": steps.count if is_own else steps.count or None,
+        "devices": {timeline.name: _device(timeline) for timeline in timelines},
+        "notes": list(dict.fromkeys(_notes(logs.values(), timelines))),
     }
 
 
-def _device(timeline: Timeline, fatal_tick: int) -> Json:
+def _device(timeline: Timeline) -> Json:
     rows, leaks, reserved = timeline.allocations, find_leaks(timeline), timeline.reserved_bytes
     peak = _moment(timeline, timeline.peak_tick, leaks)
-    failures = timeline.failures
+    failures, older_bytes = timeline.failures, int(rows["nbytes"][rows["is_older"]].sum())
     explained = {failure.tick for failure in failures[:_FAILURES_EXPLAINED] + failures[-1:]}
     return {
         "peak_bytes": timeline.peak_bytes,
         "peak_reserved_bytes": None if reserved is None else int(reserved.max()),
         "capacity_bytes": timeline.device.capacity_bytes,
-        "baseline_bytes": int(rows["nbytes"][rows["is_older"]].sum()),
+        "baseline_bytes": None if timeline.device.is_relative else older_bytes,
         "final_bytes": int(timeline.live_bytes[-1]),
-        "allocations": len(rows),
-        "peak_place": _place(timeline, timeline.peak_tick),
+        "has_history": timeline.device.has_history,
+        "relative_to_start": timeline.device.is_relative,
+        "allocations": len(rows) if timeline.device.has_blocks else None,
+        "peak_place": place_at(timeline, timeline.peak_tick),
         "at_peak": peak["by_category"],
         "most_by_category": {
             category.key: _most_bytes(timeline, rows[rows["category"] == category])
@@ -60,7 +67,7 @@ def _device(timeline: Timeline, fatal_tick: int) -> Json:
         "owners": peak["owners"],
         "remedies": peak["remedies"],
         "ooms": [
-            _failure(timeline, failure, leaks if failure.tick in explained else None, fatal_tick)
+            _failure(timeline, failure, leaks if failure.tick in explained else None)
             for failure in failures
         ],
         "leaks": [_leak(leak) for leak in leaks],
@@ -72,7 +79,7 @@ def _most_bytes(timeline: Timeline, rows: np.ndarray) -> int:
     return int(timeline.curve(rows).max()) if len(rows) else 0
 
 
-def _place(timeline: Timeline, tick: int) -> Json:
+def place_at(timeline: Timeline, tick: int) -> Json:
     site: Site = timeline.log.sites[timeline.log.events["site"][tick]]
     return {
         "step": timeline.step_at(tick),
@@ -88,30 +95,47 @@ def _moment(timeline: Timeline, tick: int, leaks: Sequence[Leak], requested_byte
     owners = owners_of(alive, timeline.log.sites)[:_OWNERS]
     return {
         "by_category": {category.key: nbytes for category, nbytes in by_category(alive).items()},
-        "owners": [
-            {"bytes": owner.nbytes, "category": owner.category.key}
-            | {key: getattr(owner, key) for key in ("module", "operator", "where", "allocations")}
-            for owner in owners
-        ],
+        "owners": list(map(_owner, owners)),
         "remedies": [it._asdict() for it in remedies_at(timeline, tick, leaks, requested_bytes)],
     }
 
 
-def _failure(
-    timeline: Timeline, failure: Failure, leaks: Sequence[Leak] | None, fatal_tick: int
-) -> Json:
+def _failure(timeline: Timeline, failure: Failure, leaks: Sequence[Leak] | None) -> Json:
+    """Without `leaks` it is only listed."""
     tick, reserved = failure.tick, timeline.reserved_bytes
     facts = {
         "requested_bytes": failure.requested_bytes,
         "live_bytes": int(timeline.live_bytes[tick]),
         "reserved_bytes": None if reserved is None else int(reserved[tick]),
         "free_bytes": failure.free_bytes,
-        "was_caught": tick != fatal_tick if timeline.log.about.is_complete else None,
-        **_place(timeline, tick),
+        "was_caught": _was_caught(timeline, failure),
+        **place_at(timeline, tick),
     }
     if leaks is None:
-        return facts | dict.fromkeys(("by_category", "owners", "remedies"))
-    return facts | _moment(timeline, tick, leaks, failure.requested_bytes)
+        return facts | dict.fromkeys(("by_category", "owners", "remedies", *_OF_THE_ALLOCATOR))
+    moment = _moment(timeline, tick, leaks, failure.requested_bytes)
+    found = diagnose(timeline, failure)
+    if found is None:
+        return facts | moment | dict.fromkeys(_OF_THE_ALLOCATOR) | {"cause": "full"}
+    settings = [remedy._asdict() for remedy in setting_remedies(timeline, failure, found)]
+    moment["remedies"] = sorted(settings + moment["remedies"], key=lambda it: -it["frees_bytes"])
+    sizes = (found.cached_bytes, found.largest_free_bytes, found.pinned_bytes)
+    values = (found.cause, *sizes, list(map(_owner, found.pins[:_OWNERS])))
+    return facts | moment | dict(zip(_OF_THE_ALLOCATOR, values, strict=True))
+
+
+def _was_caught(timeline: Timeline, failure: Failure) -> bool | None:
+    log = timeline.log
+    if log.about.source != "memfit" or not log.about.is_complete:
+        return None
+    if failure is not timeline.failures[-1] or not log.about.ran_out:
+        return True
+    return bool((log.events["kind"][failure.tick + 1 :] == Kind.FAILURE).any())
+
+
+def _owner(owner: Owner) -> Json:
+    place = {key: getattr(owner, key) for key in ("module", "operator", "where", "allocations")}
+    return {"bytes": owner.nbytes, "category": owner.category.key} | place
 
 
 def _leak(leak: Leak) -> Json:
@@ -144,10 +168,12 @@ def _sketch(timeline: Timeline) -> Json:
     }
 
 
-def _notes(log: Log, timelines: Sequence[Timeline]) -> Iterator[str]:
-    if not log.about.is_complete:
-        yield "the recording was not ended: it stops after its last whole step"
+def _notes(logs: Iterable[Log], timelines: Sequence[Timeline]) -> Iterator[str]:
+    for log in logs:
+        yield from log.about.notes
+        if not log.about.is_complete:
+            yield "the recording was not ended: it stops after its last whole step"
     for timeline in timelines:
         rows = timeline.allocations
         if bound_bytes := int(rows["nbytes"][rows["is_bound"]].sum()):
-            yield f"{format_size(bound_bytes)} on {timeline.device.name} is only a lower bound"
+            yield f"{format_size(bound_bytes)} on {timeline.name} is only a lower bound"

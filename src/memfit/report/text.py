@@ -1,33 +1,63 @@
-"""A recording's summary for a terminal that is 80 columns wide."""
+"""A recording's summary, as text."""
 
-import sys
-import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from memfit.report.summary import Json
+from memfit.report.terminal import WIDTH, can_print, clipped, printable, wrapped
 from memfit.sizes import format_size
 
-_WIDTH = 80
 _ROWS = 4
 _OWNERS, _REMEDIES, _LEAKS, _FAILURES = 6, 4, 5, 4
+_DEVICES, _PINS = 2, 4
+_SOURCES = {
+    "memfit": "Recording",
+    "snapshot": "CUDA snapshot",
+    "trace": "Profiler trace",
+    "timeline": "Profiler timeline",
+}
+_CAUSES = {
+    "full": "The device is full",
+    "fragmented": "The memory is fragmented",
+    "capped": "The process is capped, as by set_per_process_memory_fraction",
+}
 _PHASES = {"forward": "forward pass", "backward": "backward pass", "optimizer": "optimizer"}
 
 
 def describe(summary: Json) -> str:
-    steps = f"{summary['steps']} step{'s' * (summary['steps'] != 1)}"
-    facts = [steps, f"{summary['seconds']:.1f} s"]
-    facts += [f"rank {summary['rank']}"] * (summary["rank"] is not None)
-    facts += [f"ended by {summary['ended_by']}"] * bool(summary["ended_by"])
-    tail = f": {', '.join(facts)}"
-    lines = [_clipped(summary["command"] or "Recording", _WIDTH - len(tail)) + tail]
-    for name, device in summary["devices"].items():
+    lines, devices = [_title(summary)], summary["devices"]
+    if len(devices) > _DEVICES:
+        lines += ["", *(clipped(_peak(name, it), WIDTH) for name, it in devices.items())]
+        failed = next((name for name, it in devices.items() if it["ooms"]), None)
+        devices = {
+            name: it for name, it in devices.items() if name == (failed or next(iter(devices)))
+        }
+    for name, device in devices.items():
         lines += _device(name, device)
-    if not summary["devices"]:
+    if not devices:
         lines.append("No tensor was alive or allocated.")
     for note in summary["notes"]:
-        lines += _wrapped(f"Note: {note}.")
-    return _printable(lines)
+        lines += ["", *wrapped(f"Note: {note}.")]
+    return printable(lines)
+
+
+def _title(summary: Json) -> str:
+    steps, seconds = summary["steps"], summary["seconds"]
+    facts = [f"{steps} step{'s' * (steps != 1)}"] * bool(steps)
+    facts += [] if seconds is None else [f"{seconds:.1f} s"]
+    facts += [f"rank {summary['rank']}"] * (summary["rank"] is not None)
+    facts += [f"ended by {clipped(summary['ended_by'] or '', 30)}"] * bool(summary["ended_by"])
+    tail = f": {', '.join(facts)}" * bool(facts)
+    return clipped(summary["command"] or _SOURCES[summary["source"]], WIDTH - len(tail)) + tail
+
+
+def _peak(name: str, device: Json) -> str:
+    peak = f"{name}: peak {format_size(device['peak_bytes'])}"
+    if device["capacity_bytes"]:
+        peak += f" of {format_size(device['capacity_bytes'])}"
+    if device["peak_reserved_bytes"]:
+        peak += f" ({format_size(device['peak_reserved_bytes'])} reserved)"
+    return peak + ", ran out" * bool(device["ooms"])
 
 
 def post_mortem(summary: Json, saved: Path | None) -> str:
@@ -39,19 +69,14 @@ def post_mortem(summary: Json, saved: Path | None) -> str:
     if not lines:
         lines = ["memfit: memory ran out where the recorder could not see it."]
     ending = f"See the whole run with: memfit show {saved}" if saved else "It could not be saved."
-    return _printable([*lines, "", ending])
+    return printable([*lines, "", ending])
 
 
 def _device(name: str, device: Json) -> Iterator[str]:
-    peak = f"{name}: peak {format_size(device['peak_bytes'])}"
-    if device["capacity_bytes"]:
-        peak += f" of {format_size(device['capacity_bytes'])}"
-    if device["peak_reserved_bytes"]:
-        peak += f" ({format_size(device['peak_reserved_bytes'])} reserved)"
     yield ""
-    yield from _wrapped(peak + _when(device["peak_place"]))
-    yield ""
-    yield from _chart(device["timeline"], device["peak_bytes"])
+    yield from wrapped(_peak(name, device).removesuffix(", ran out") + _when(device["peak_place"]))
+    if device["has_history"]:
+        yield from ("", *_chart(device["timeline"], device["peak_bytes"]))
     failures = device["ooms"]
     is_fatal = bool(failures) and not failures[-1]["was_caught"]
     if not is_fatal:
@@ -59,11 +84,11 @@ def _device(name: str, device: Json) -> Iterator[str]:
     if device["leaks"]:
         yield from ("", "Leaks")
         for leak in device["leaks"][:_LEAKS]:
-            yield from _wrapped(leak["advice"], "  ")
+            yield from wrapped(leak["advice"], "  ")
     if caught := failures[: len(failures) - is_fatal]:
         yield from ("", f"Ran out {len(caught)} time{'s' * (len(caught) != 1)}, and went on")
         for failure in caught[:_FAILURES]:
-            yield from _wrapped(f"{_request(failure)}{_when(failure)}{_place(failure)}.", "  ")
+            yield from wrapped(place_text(failure), "  ")
     if is_fatal:
         yield ""
         yield from _failure("Out of memory", failures[-1], device)
@@ -72,18 +97,36 @@ def _device(name: str, device: Json) -> Iterator[str]:
 
 
 def _failure(title: str, failure: Json, device: Json) -> Iterator[str]:
-    yield from _wrapped(title + _when(failure))
+    yield from wrapped(title + _when(failure))
     request = _request(failure)
     if device["capacity_bytes"]:
         request += f" of {format_size(device['capacity_bytes'])}"
-    yield from _wrapped(f"{request}{_place(failure)}.", "  ")
+    yield from wrapped(f"{request}{_place(failure)}.", "  ")
     if failure["reserved_bytes"]:
-        yield f"  {format_size(failure['reserved_bytes'])} was reserved."
+        yield from wrapped(_verdict(failure), "  ")
     yield from _contents("Alive at that moment", failure["by_category"], failure["owners"])
+    if failure["cause"] == "fragmented" and failure["pins"]:
+        pinned = format_size(failure["pinned_bytes"])
+        yield from ("", f"Blocks that pin {pinned} of free memory in their segments")
+        yield from _owners(failure["pins"][:_PINS])
     missing_bytes = None
     if failure["free_bytes"] is not None and failure["reserved_bytes"] is None:
         missing_bytes = failure["requested_bytes"] - failure["free_bytes"]
     yield from _remedies("What would make room", failure["remedies"], missing_bytes)
+
+
+def _verdict(failure: Json) -> str:
+    reserved, cached = (format_size(failure[key]) for key in ("reserved_bytes", "cached_bytes"))
+    facts = f"{cached} of the {reserved} reserved was free"
+    if failure["largest_free_bytes"] is not None:
+        facts += f", at most {format_size(failure['largest_free_bytes'])} in one block"
+    if failure["free_bytes"] is not None:
+        facts += f", and {format_size(failure['free_bytes'])} more on the device"
+    return f"{_CAUSES[failure['cause']]}: {facts}."
+
+
+def place_text(failure: Json) -> str:
+    return f"{_request(failure)}{_when(failure)}{_place(failure)}."
 
 
 def _request(failure: Json) -> str:
@@ -103,7 +146,7 @@ def _place(place: Json) -> str:
 
 
 def _chart(sketch: Json, peak_bytes: int) -> Iterator[str]:
-    blocks = " ▁▂▃▄▅▆▇█" if _can_print("█") else " ...:::##"
+    blocks = " ▁▂▃▄▅▆▇█" if can_print("█") else " ...:::##"
     heights = [-(-8 * _ROWS * nbytes // max(peak_bytes, 1)) for nbytes in sketch["live_bytes"]]
     for row in reversed(range(_ROWS)):
         label = format_size(peak_bytes) if row == _ROWS - 1 else "" if row else "0"
@@ -126,16 +169,20 @@ def _contents(title: str, categories: dict[str, int], owners: Sequence[Json]) ->
     for key, nbytes in sorted(categories.items(), key=lambda pair: -pair[1]):
         if nbytes:
             share = nbytes / total_bytes
-            bar = ("█" if _can_print("█") else "#") * round(40 * share)
+            bar = ("█" if can_print("█") else "#") * round(40 * share)
             yield f"{format_size(nbytes):>12}  {key:<16}{share:>4.0%}  {bar}".rstrip()
     yield from ("", "Largest owners")
-    for owner in owners[:_OWNERS]:
+    yield from _owners(owners[:_OWNERS])
+
+
+def _owners(owners: Sequence[Json]) -> Iterator[str]:
+    for owner in owners:
         start = f"{format_size(owner['bytes']):>12}  {owner['category']:<16}"
         made = " at ".join(filter(None, (owner["operator"], owner["where"])))
-        parts = list(filter(None, (owner["module"], made))) or ["older than the recording"]
-        room = _WIDTH - len(start)
+        parts = list(filter(None, (owner["module"], made))) or ["origin not recorded"]
+        room = WIDTH - len(start)
         for part in [", ".join(parts)] if len(", ".join(parts)) <= room else parts:
-            yield start + _clipped(part, room, from_left=True)
+            yield start + clipped(part, room, from_left=True)
             start = " " * len(start)
 
 
@@ -146,32 +193,4 @@ def _remedies(title: str, remedies: Sequence[Json], missing_bytes: int | None) -
     yield from ("", f"{title}, by up to{lack}")
     for remedy in remedies[:_REMEDIES]:
         start = f"{format_size(remedy['frees_bytes']):>12}  "
-        yield from _wrapped(remedy["advice"], start, " " * len(start))
-
-
-def _wrapped(text: str, first: str = "", later: str | None = None) -> list[str]:
-    later = f"{first}  " if later is None else later
-    indents = {"initial_indent": first, "subsequent_indent": later}
-    return textwrap.wrap(text, _WIDTH, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
-
-
-def _clipped(text: str, room: int, from_left: bool = False) -> str:
-    if len(text) <= room:
-        return text
-    return f"...{text[3 - room :]}" if from_left else f"{text[: room - 3]}..."
-
-
-def _can_print(text: str) -> bool:
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return text.encode(encoding, "replace").decode(encoding) == text
-
-
-def _printable(lines: Sequence[str]) -> str:
-    """Names come from a file, and must neither steer the terminal nor fail to encode."""
-
-    def cleaned(line: str) -> str:
-        if line.isprintable() and _can_print(line):
-            return line
-        return "".join(it if it.isprintable() and _can_print(it) else "?" for it in line)
-
-    return "\n".join(map(cleaned, lines))
+        yield from wrapped(remedy["advice"], start, " " * len(start))

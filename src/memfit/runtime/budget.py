@@ -14,7 +14,10 @@ from memfit.sizes import parse_size
 
 _FORMS = 'Give bytes as an int, a size such as "20GiB", "auto", or a float from 0.0 to 1.0.'
 _USABLE_SHARE = 0.9
-"""Of free memory; the rest is left to fragmentation and to what is not a tensor."""
+"""Of free memory; the rest is left to what no plan foresees, and to what is not a tensor."""
+
+host_limits: list[int] = []
+"""In bytes, while a recording makes the CPU small."""
 
 
 @dataclass(frozen=True)
@@ -61,14 +64,19 @@ def _from_text(text: str) -> Budget:
     return Budget(nbytes=nbytes)
 
 
+def cuda_capacity_bytes(device: torch.device) -> int:
+    """The most that the caching allocator could reserve now."""
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    return min(free + torch.cuda.memory_reserved(device), int(allowed))
+
+
 def available_bytes(device: torch.device, live_bytes: int) -> int:
     """What "auto" stands for: the memory in use, and most of what is free."""
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        allowed = total * torch.cuda.get_per_process_memory_fraction(device)
-        free = min(free + torch.cuda.memory_reserved(device), int(allowed)) - live_bytes
+        free = cuda_capacity_bytes(device) - live_bytes
     else:
-        free = psutil.virtual_memory().available
+        free = min([psutil.virtual_memory().available, *(it - live_bytes for it in host_limits)])
         group = Path("/sys/fs/cgroup")
         with contextlib.suppress(OSError, ValueError):  # No container, or one without a limit.
             limit = int((group / "memory.max").read_text())

@@ -13,7 +13,7 @@ import torch
 from memfit.compiler.costs import Costs
 from memfit.compiler.ir import allocated_bytes
 from memfit.compiler.joint import Joint
-from memfit.runtime import census
+from memfit.runtime import census, reserved
 from memfit.runtime.budget import Budget, available_bytes
 from memfit.runtime.ledger import Ledger
 from memfit.runtime.optimizers import OptimizerNeeds, Optimizers
@@ -101,6 +101,7 @@ class Pilot:
         self.last_ledger: Ledger | None = None
         self._habits: dict[object, Habits] = {}
         self._lean_plans: weakref.WeakKeyDictionary[Joint, CallPlan] = weakref.WeakKeyDictionary()
+        self._served: weakref.WeakKeyDictionary[Problem, int] = weakref.WeakKeyDictionary()
         self._limit_bytes = budget.nbytes
 
     @property
@@ -133,9 +134,12 @@ class Pilot:
         probe_bytes: int,
         lean_bytes: int | None,
     ) -> int:
-        if self.budget.ratio is None:
+        is_replayed = self.budget == Budget() and reserved.has_cache(self.device)
+        if self.budget.ratio is None and not is_replayed:
             return self.limit_bytes(ground)
         problem = self.scheduler.problem(trace, scenario, probe_bytes)
+        if self.budget.ratio is None:
+            return self._served_bytes(problem, ground)
         highest = lowest = ground.base_bytes + problem.frontier.unfitted_bytes
         if self.budget.ratio < 1:
             lowest = ground.base_bytes + problem.leanest.peak_bytes
@@ -144,6 +148,20 @@ class Pilot:
                 lowest, self.floor(trace, scenario, ground, probe_bytes, lean_bytes).peak_bytes
             )
         return lowest + round(self.budget.ratio * max(highest - lowest, 0)) + ground.reserve_bytes
+
+    def _served_bytes(self, problem: Problem, ground: Ground) -> int:
+        """Worked out once for each problem, since it takes a snapshot and many replays."""
+        fixed_bytes, limit_bytes = (
+            ground.base_bytes + ground.reserve_bytes,
+            self.limit_bytes(ground),
+        )
+        if problem not in self._served:
+            lasting_bytes = ground.optimizer.missing_bytes + ground.reserve_bytes
+            room_bytes = limit_bytes - fixed_bytes
+            self._served[problem] = reserved.served_bytes(
+                problem, self.device, room_bytes, lasting_bytes
+            )
+        return min(fixed_bytes + self._served[problem], limit_bytes)
 
     def remember(self, signature: object, trace: Trace, lean_bytes: int | None) -> None:
         self.traces[signature] = trace, lean_bytes

@@ -10,6 +10,7 @@ from memfit.timeline.log import BRIEF, Category, Kind, Log
 _CHAIN = 4
 """How many operators outside the model are followed, from its inputs and from its outputs."""
 _DECLARED = (
+    Category.UNKNOWN,
     Category.RECOMPUTED,
     Category.GRADIENT,
     Category.OPTIMIZER_STATE,
@@ -30,6 +31,7 @@ class _Evidence:
     def __init__(self, log: Log, blocks: Blocks) -> None:
         self.log, self.blocks, self.events = log, blocks, log.events
         self.site = self.events["site"][blocks.opened]
+        self.is_placed = np.array([bool(site.stack) for site in log.sites])
         self._is_known = blocks.of_event >= 0
 
     def ticks(self, kind: Kind) -> np.ndarray:
@@ -53,8 +55,8 @@ def judge(log: Log, blocks: Blocks) -> Verdict:
     for claimed in _DECLARED:
         chosen = claims["detail"] == claimed
         category[declared[chosen]] = claimed
-        if claimed != Category.RECOMPUTED:
-            owner[declared[chosen]] = claims["site"][chosen]
+        chosen &= claims["site"] != 0
+        owner[declared[chosen]] = claims["site"][chosen]
     since = _find_gradients(evidence, category, owner)
     is_reused = (at_birth == Category.ACTIVATION) & (category == Category.GRADIENT)
     return Verdict(category, owner, np.where(is_reused, since, -1))
@@ -81,7 +83,7 @@ def _explain_unknown(evidence: _Evidence, category: np.ndarray, owner: np.ndarra
     marks = np.flatnonzero((kinds >= Kind.FORWARD) & (kinds <= Kind.OPTIMIZER))
     next_mark = np.append(marks, len(kinds) if len(marks) else 0)
     is_passing = blocks.closed < next_mark[np.searchsorted(marks, blocks.opened)]
-    is_passing &= kinds[blocks.opened] == Kind.ALLOCATE
+    is_passing &= (kinds[blocks.opened] == Kind.ALLOCATE) & evidence.is_placed[evidence.site]
     category[is_passing & (category == Category.UNKNOWN)] = Category.TEMPORARY
 
 
@@ -91,7 +93,7 @@ def _follow_outside(
     """What is computed from a model's outputs is an activation. What feeds it is an input."""
     if not len(read) and not (category == Category.INPUT).any():
         return
-    is_placed = np.array([bool(site.stack) for site in evidence.log.sites])
+    is_placed = evidence.is_placed
 
     def marked(sites: np.ndarray) -> np.ndarray:
         return is_placed & (np.bincount(sites, minlength=len(is_placed)) > 0)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import PureWindowsPath
 
-from memfit.timeline.log import Category, Frame, Phase
+from memfit.timeline.log import Frame
 
 _PLUMBING = re.compile(
     r"(-packages|/pytorch)/(torch|functorch|triton)/|^torch/"
@@ -21,9 +21,13 @@ _PYTHON = re.compile(r"\.(py|pyw|pyx|ipynb)$|^<.*>$")
 def _distance(file: str) -> int:
     """0 for the user's own code, 1 for a library, 2 for PyTorch, memfit and Python itself."""
     file = file.replace("\\", "/")
-    if _PLUMBING.search(file) or not _PYTHON.search(file):
+    if _PLUMBING.search(file) or not is_python(file):
         return 2
     return int("-packages/" in file)
+
+
+def is_python(file: str) -> bool:
+    return bool(_PYTHON.search(file))
 
 
 def model_line(stack: Sequence[Frame]) -> str | None:
@@ -43,15 +47,3 @@ def _innermost(stack: Sequence[Frame], distance: int) -> str | None:
 
 def is_in(frame: Frame, file: str) -> bool:
     return file in frame.file.replace("\\", "/")
-
-
-def evidence(stack: Sequence[Frame]) -> tuple[Phase | None, Category]:
-    """The phase of a stack that nothing else is known of, and what is allocated in it."""
-    for frame in reversed(stack):
-        if is_in(frame, "torch/optim/"):
-            return "optimizer", Category.UNKNOWN
-        if is_in(frame, "torch/autograd/") and frame.function in ("backward", "_make_grads"):
-            return "backward", Category.AUTOGRAD_DETAIL
-        if frame.function in ("_call_impl", "forward"):
-            return "forward", Category.ACTIVATION
-    return None, Category.UNKNOWN

@@ -56,12 +56,15 @@ class Kind(enum.IntEnum):
     FAILURE = 12
     """A request for `nbytes` fails. `address` holds the device's free bytes, or `UNTOLD`."""
     RESERVE = 13
-    """The allocator takes memory from the device. `detail` numbers the stream."""
+    """The allocator takes memory from the device. `detail` numbers the stream, and may have
+    `EXPANDABLE` and `SMALL_POOL` set. `address` is 0 where only the total is known."""
     RELEASE = 14
     HINT = 15
     """Like `DECLARE`, but only for a block that nothing else explains."""
     HELD = 16
     """A search of Python's objects finds a tensor on the block that has no autograd graph."""
+    HISTORY = 17
+    """The allocator's history starts. The segments before this were there already."""
 
 
 BOUND = 1
@@ -69,6 +72,7 @@ BRIEF = 1
 """Freed by the operator call that allocated it."""
 COLLECTED = 2
 """Freed by the garbage collector."""
+EXPANDABLE, SMALL_POOL, STREAM_BITS = 0x8000, 0x4000, 0x3FFF
 UNTOLD = 2**64 - 1
 
 EVENT = np.dtype(
@@ -82,6 +86,12 @@ EVENT = np.dtype(
         ("detail", "<u2"),
     ]
 )
+
+Row = tuple[int, int, int, int, int, int, int]
+
+
+def devices_in(events: np.ndarray) -> list[int]:
+    return np.flatnonzero(np.bincount(events["device"])).tolist()
 
 
 def growth(events: np.ndarray, device: int) -> np.ndarray:
@@ -115,10 +125,19 @@ class Site(NamedTuple):
 class Device:
     name: str
     capacity_bytes: int | None = None
+    expandable_segments: bool | None = None
+    max_split_bytes: int | None = None
+    has_history: bool = True
+    """Otherwise only the blocks at one moment are known."""
+    has_blocks: bool = True
+    """Otherwise only sums are known, and each stands in the log as one block."""
+    is_relative: bool = False
+    """What was there at the start is not known."""
 
 
 @dataclass(frozen=True)
 class About:
+    source: Literal["memfit", "snapshot", "trace", "timeline"] = "memfit"
     command: str | None = None
     rank: int | None = None
     torch_version: str | None = None

@@ -1,7 +1,7 @@
 """Who holds a set of allocations."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -44,27 +44,40 @@ def operator_of(site: Site) -> str | None:
     return site.operator or site.node
 
 
+class SiteSum(NamedTuple):
+    category: int
+    site: int
+    owner: int
+    nbytes: int
+    allocations: int
+
+
+def sums_by_site(allocations: np.ndarray) -> list[SiteSum]:
+    """From the largest."""
+    site, owner = (allocations[name].astype(np.int64) for name in ("site", "owner"))
+    keys = (site * (owner.max(initial=0) + 1) + owner) * len(Category) + allocations["category"]
+    _, firsts, groups, counts = np.unique(keys, True, True, True)
+    sizes = np.zeros(len(firsts), np.int64)
+    np.add.at(sizes, groups, allocations["nbytes"])
+    columns = (allocations["category"][firsts], site[firsts], owner[firsts], sizes, counts)
+    sums = map(SiteSum, *(column.tolist() for column in columns))
+    return sorted(sums, key=lambda it: -it.nbytes)
+
+
 def owners_of(allocations: np.ndarray, sites: list[Site]) -> list[Owner]:
     """From the largest. Layers that differ only in their number count as one."""
-    sizes: Counter[tuple[int, int, int]] = Counter()
-    counts: Counter[tuple[int, int, int]] = Counter()
-    for nbytes, *key in allocations[["nbytes", "category", "site", "owner"]].tolist():
-        sizes[tuple(key)] += nbytes
-        counts[tuple(key)] += 1
-
     groups = defaultdict(list)
-    for key, _ in sizes.most_common():
-        category, site, module = Category(key[0]), sites[key[1]], sites[key[2]].module
-        is_state = category in _STATE and module is not None
-        line = None if is_state else model_line(site.stack)
-        groups[category, module and any_layer(module), line].append(key)
+    for part in sums_by_site(allocations):
+        site, module = sites[part.site], sites[part.owner].module
+        is_state = part.category in _STATE and module is not None
+        place = None if is_state else model_line(site.stack) or site.node
+        groups[part.category, module and any_layer(module), place].append(part)
 
     owners = []
-    for (category, pattern, _), keys in groups.items():
-        modules, site = {sites[owner].module for _, _, owner in keys}, sites[keys[0][1]]
-        nbytes, count = sum(map(sizes.__getitem__, keys)), sum(map(counts.__getitem__, keys))
-        module = modules.pop() if len(modules) == 1 else pattern
-        owners.append(
-            Owner(nbytes, count, category, module, operator_of(site), model_line(site.stack))
-        )
+    for (category, pattern, _), parts in groups.items():
+        modules, site = {sites[part.owner].module for part in parts}, sites[parts[0].site]
+        nbytes, count = sum(it.nbytes for it in parts), sum(it.allocations for it in parts)
+        module, where = modules.pop() if len(modules) == 1 else pattern, model_line(site.stack)
+        operator = operator_of(site) if where else site.node or site.operator
+        owners.append(Owner(nbytes, count, Category(category), module, operator, where))
     return sorted(owners, key=lambda owner: -owner.nbytes)

@@ -15,7 +15,7 @@ from memfit.sizes import format_size
 from memfit.timeline.frames import model_line
 from memfit.timeline.leaks import Leak
 from memfit.timeline.log import Category, Site
-from memfit.timeline.owners import layer_of, operator_of, owners_of
+from memfit.timeline.owners import layer_of, operator_of, owners_of, sums_by_site
 from memfit.timeline.timeline import Timeline
 
 _LEAST_SHARE = 0.02
@@ -52,9 +52,6 @@ class _Moment:
         rows = self.of(*categories)
         return rows[(rows["birth"] <= self.step_start) | rows["is_older"]]
 
-    def sites(self, rows: np.ndarray) -> list[Site]:
-        return [self.timeline.log.sites[site] for site in rows["site"].tolist()]
-
 
 def remedies_at(
     timeline: Timeline, tick: int, leaks: Sequence[Leak], requested_bytes: int = 0
@@ -89,12 +86,13 @@ def leak_advice(leak: Leak) -> str:
 def _for_activations(moment: _Moment) -> Iterator[Remedy]:
     site, steps = moment.site, moment.timeline.steps
     activations = moment.fresh(Category.ACTIVATION)
-    sites = moment.sites(activations)
-    is_tracked = any(made_at.tracks_grad for made_at in sites)
+    sites, parts = moment.timeline.log.sites, sums_by_site(activations)
+    is_tracked = any(sites[part.site].tracks_grad for part in parts)
     if is_tracked:
         layers: Counter[object] = Counter()
-        for at, (made_at, nbytes) in enumerate(zip(sites, activations["nbytes"], strict=True)):
-            layers[layer_of(made_at.module) or at] += int(nbytes)
+        for part in parts:
+            layers[layer_of(sites[part.site].module)] += part.nbytes
+        layers[None] = int(activations["nbytes"].max())
         spare_bytes = _total(activations) - max(layers.values())
         if not steps.has_backward and steps.count > 1:
             advice = "No backward pass ran. Call the model under torch.no_grad()."
@@ -148,6 +146,8 @@ def _for_leftovers(moment: _Moment) -> Iterator[Remedy]:
             advice = f"Results of an earlier step{_made_at(owner.where)} are still held."
             nbytes = _total(moment.stale(Category.ACTIVATION))
             yield Remedy("earlier_results", nbytes, f"{advice} Delete them before the next.")
+    if moment.timeline.log.about.source != "memfit":  # Other files do not tell what is used.
+        return
     for owner in owners_of(moment.of(Category.UNKNOWN), sites)[:2]:
         if owner.where or moment.timeline.steps.count:
             which = _made_at(owner.where) or " from before the recording"

@@ -36,7 +36,7 @@ def find_steps(log: Log) -> Steps:
         ends = forward[_new_rounds(sites[forward])]
     last_end = ends[-1] if len(ends) else -1
     goes_on = (forward >= last_end).any() or (backward > last_end).any()
-    return Steps(ends, len(ends) + bool(goes_on), bool(len(backward)))
+    return Steps(ends, len(ends) + bool(goes_on), bool(len(backward) or len(optimizer)))
 
 
 def _new_rounds(sites: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from memfit.timeline.blocks import ADDRESSED, match
-from memfit.timeline.log import EVENT, Kind, growth
+from memfit.timeline.log import EVENT, Kind, devices_in, growth
 
 STRETCH_EVENTS = 2**20
 _WHOLE_STRETCHES = 8
@@ -26,7 +26,7 @@ def thinned(parts: Iterable[np.ndarray]) -> tuple[np.ndarray, int]:
     peaks: dict[int, tuple[int, int]] = {}
     total = 0
     for index, events in enumerate(_stretches(parts)):
-        for device in _devices(events):
+        for device in devices_in(events):
             curve = live_bytes[device] + growth(events, device)
             live_bytes[device] = int(curve[-1])
             highest = (int(curve.max()), -index)
@@ -55,14 +55,10 @@ def _stretches(parts: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         yield np.concatenate(held)
 
 
-def _devices(events: np.ndarray) -> list[int]:
-    return np.flatnonzero(np.bincount(events["device"])).tolist()
-
-
 def _lasting(events: np.ndarray) -> np.ndarray:
     kinds = events["kind"]
     is_kept, is_foreign = np.ones(len(events), bool), ADDRESSED[kinds] & (kinds > Kind.FREE)
-    for device in _devices(events):
+    for device in devices_in(events):
         blocks = match(events, device)
         is_passing = (blocks.closed < len(events)) & (kinds[blocks.opened] == Kind.ALLOCATE)
         is_kept &= ~np.append(is_passing, False)[blocks.of_event]

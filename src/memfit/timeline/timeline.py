@@ -1,6 +1,7 @@
 """One device's allocations, as columns."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ ALLOCATION = np.dtype(
         ("address", "u8"),
         ("site", "i4"),
         ("owner", "i4"),
+        ("stream", "u2"),
         ("category", "u1"),
         ("is_older", "?"),
         ("is_bound", "?"),
@@ -36,12 +38,25 @@ class Failure(NamedTuple):
     site: Site
 
 
+class Changes(NamedTuple):
+    ticks: np.ndarray
+    rows: np.ndarray
+    """Of `Timeline.allocations`."""
+    is_birth: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class Timeline:
     log: Log
     number: int
     steps: Steps
     allocations: np.ndarray
+    prefix: str = ""
+    """Tells the ranks of a folder apart."""
+
+    @property
+    def name(self) -> str:
+        return self.prefix + self.device.name
 
     @property
     def device(self) -> Device:
@@ -60,12 +75,22 @@ class Timeline:
         return np.cumsum(events["nbytes"] * sign) if sign.any() else None
 
     @property
+    def is_used(self) -> bool:
+        return bool(len(self.allocations) or self.failures or self.reserved_bytes is not None)
+
+    @functools.cached_property
+    def history_tick(self) -> int:
+        """Where the allocator's history starts. A segment that comes before it is older."""
+        events = self.log.events
+        return int(((events["device"] == self.number) & (events["kind"] == Kind.HISTORY)).argmax())
+
+    @functools.cached_property
     def peak_tick(self) -> int:
         return int(self.live_bytes.argmax())
 
     @property
     def peak_bytes(self) -> int:
-        return int(self.live_bytes.max())
+        return int(self.live_bytes[self.peak_tick])
 
     @functools.cached_property
     def failures(self) -> list[Failure]:
@@ -84,6 +109,15 @@ class Timeline:
         np.subtract.at(changes, allocations["death"], allocations["nbytes"])
         return np.cumsum(changes[:-1])
 
+    def changes(self) -> Changes:
+        """Births and deaths in order. At one tick, deaths come first."""
+        every = self.allocations
+        dying = np.flatnonzero(every["death"] < len(self.log.events))
+        ticks = np.append(every["death"][dying], every["birth"])
+        order = np.argsort(ticks, kind="stable")
+        rows = np.append(dying, np.arange(len(every)))[order]
+        return Changes(ticks[order], rows, order >= len(dying))
+
     def alive_at(self, tick: int) -> np.ndarray:
         every = self.allocations
         return every[(every["birth"] <= tick) & (tick < every["death"])]
@@ -92,12 +126,25 @@ class Timeline:
         return int(self.steps.at(tick)) or None
 
 
-def timelines_of(log: Log) -> list[Timeline]:
+def timelines_of(logs: Mapping[str, Log]) -> list[Timeline]:
     """Those of the devices that were used: accelerators first, and by their peak."""
-    steps = find_steps(log)
-    every = [Timeline(log, number, steps, _allocations(log, number)) for number in log.devices]
-    used = [timeline for timeline in every if len(timeline.allocations) or timeline.failures]
+    every = []
+    for prefix, log in logs.items():
+        steps = find_steps(log)
+        every += [Timeline(log, it, steps, _allocations(log, it), prefix) for it in log.devices]
+    used = (timeline for timeline in every if timeline.is_used)
     return sorted(used, key=lambda timeline: (not timeline.number, -timeline.peak_bytes))
+
+
+def choose(timelines: Sequence[Timeline], name: object) -> Timeline:
+    """The one of this name, or with None the first."""
+    for timeline in timelines:
+        if name is None or timeline.name == str(name):
+            return timeline
+    if not timelines:
+        raise ValueError("The recording holds no allocation. Record a program that makes tensors.")
+    names = ", ".join(timeline.name for timeline in timelines[:8])
+    raise ValueError(f"Nothing was recorded on {name}. Name one of: {names}.")
 
 
 def _allocations(log: Log, device: int) -> np.ndarray:
@@ -108,6 +155,7 @@ def _allocations(log: Log, device: int) -> np.ndarray:
         rows[name] = opening[name]
     rows["category"], rows["owner"] = verdict.category, verdict.owner
     rows["is_older"] = opening["kind"] == Kind.OLDER
+    rows["stream"] = np.where(rows["is_older"], 0, opening["detail"])
     rows["is_bound"] = rows["is_older"] & (opening["detail"] == BOUND)
     rows["birth"], rows["death"] = np.where(rows["is_older"], 0, blocks.opened), blocks.closed
     by_collector = (log.events["kind"] == Kind.FREE) & (log.events["detail"] == COLLECTED)

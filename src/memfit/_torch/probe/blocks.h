@@ -159,7 +159,7 @@ struct Accelerator {
 inline Accelerator& accelerator = *new Accelerator;
 
 inline int64_t count_on(size_t index) {
-  const auto all = accelerator.allocator->getDeviceStats(index).allocation[0];
+  const auto all = accelerator.allocator->getDeviceStats(index).active[0];
   return all.allocated + all.freed;
 }
 

@@ -1,0 +1,111 @@
+"""Why the caching allocator refused a request, and whether a setting would have helped."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from memfit.allocator.model import (
+    GRANULE,
+    LARGE_SEGMENT,
+    MIB,
+    Settings,
+    rounded,
+    segment_bytes_for,
+)
+from memfit.allocator.replay import last_failure, replay, settings_of
+from memfit.sizes import format_size
+from memfit.timeline.owners import Owner, owners_of
+from memfit.timeline.remedies import Remedy
+from memfit.timeline.segments import Segment, contents, segments_at
+from memfit.timeline.timeline import Failure, Timeline
+
+Cause = Literal["full", "fragmented", "capped"]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: Cause
+    """Capped: the device had room, but the process may not use it."""
+    cached_bytes: int
+    """Reserved, and in no tensor."""
+    largest_free_bytes: int | None
+    pinned_bytes: int | None
+    """Free memory in segments that are mostly empty, and cannot be given back."""
+    pins: list[Owner]
+    """What is alive in those segments."""
+
+
+def diagnose(timeline: Timeline, failure: Failure) -> Diagnosis | None:
+    if timeline.reserved_bytes is None:
+        return None
+    alive, reserved_bytes = (
+        timeline.alive_at(failure.tick),
+        int(timeline.reserved_bytes[failure.tick]),
+    )
+    cached_bytes = max(reserved_bytes - int(timeline.live_bytes[failure.tick]), 0)
+    cause = _cause(timeline, failure, reserved_bytes, cached_bytes)
+    segments = segments_at(timeline, failure.tick)
+    if segments is None:
+        return Diagnosis(cause, cached_bytes, None, None, [])
+    largest_bytes = pinned_bytes = 0
+    pins = [alive[:0]]
+    for segment, rows in zip(segments, contents(segments, alive), strict=True):
+        gaps = _gaps(segment, rows)
+        largest_bytes = max(largest_bytes, int(gaps.max()))
+        if len(rows) and 2 * gaps.sum() > segment.nbytes:
+            pinned_bytes += int(gaps.sum())
+            pins.append(rows)
+    owners = owners_of(np.concatenate(pins), timeline.log.sites)
+    return Diagnosis(cause, cached_bytes, largest_bytes, pinned_bytes, owners)
+
+
+def _cause(timeline: Timeline, failure: Failure, reserved_bytes: int, cached_bytes: int) -> Cause:
+    free_bytes, capacity_bytes = failure.free_bytes or 0, timeline.device.capacity_bytes
+    if capacity_bytes is not None:
+        free_bytes = min(free_bytes, max(capacity_bytes - reserved_bytes, 0))
+    needed_bytes = segment_bytes_for(rounded(failure.requested_bytes))
+    if free_bytes >= needed_bytes + LARGE_SEGMENT:  # The driver keeps a little for itself.
+        return "capped"
+    is_enough = cached_bytes + free_bytes >= failure.requested_bytes > free_bytes
+    return "fragmented" if is_enough or cached_bytes >= failure.requested_bytes else "full"
+
+
+def _gaps(segment: Segment, rows: np.ndarray) -> np.ndarray:
+    starts = (rows["address"] - np.uint64(segment.address)).astype(np.int64)
+    ends = starts + -(-rows["nbytes"] // GRANULE) * GRANULE
+    return np.maximum(np.append(starts, segment.nbytes) - np.append(0, ends), 0)
+
+
+def setting_remedies(timeline: Timeline, failure: Failure, found: Diagnosis) -> Iterator[Remedy]:
+    """Only settings that are off, and with which a replay gets past the failure."""
+    own = settings_of(timeline)
+    if found.cause != "fragmented" or own.expandable_segments or failure != last_failure(timeline):
+        return
+    options = [("expandable_segments", "True", dataclasses.replace(own, expandable_segments=True))]
+    if own.max_split_bytes is None:
+        for mib in _split_sizes(failure.requested_bytes):
+            other = dataclasses.replace(own, max_split_bytes=mib * MIB)
+            options.append(("max_split_size_mb", str(mib), other))
+    advised = set()
+    for name, value, settings in options:
+        if name not in advised and (advice := _advice(timeline, failure, settings)):
+            advised.add(name)
+            setting = f"Set PYTORCH_CUDA_ALLOC_CONF={name}:{value}."
+            yield Remedy(name, found.cached_bytes, f"{setting} {advice}")
+
+
+def _split_sizes(requested_bytes: int) -> list[int]:
+    """Segments that could serve the request must stay whole."""
+    below = 1 << max(requested_bytes // MIB, 32).bit_length() - 1
+    return sorted({below, min(below, 128)}, reverse=True)
+
+
+def _advice(timeline: Timeline, failure: Failure, settings: Settings) -> str | None:
+    result = replay(timeline, settings, failure.tick)
+    if result.refusal or settings.capacity_bytes is None:
+        return None
+    peak, capacity = format_size(result.peak_reserved_bytes), format_size(settings.capacity_bytes)
+    return f"A replay with it gets past this request, reserving at most {peak} of {capacity}."

@@ -1,0 +1,162 @@
+"""Plays a run's requests to the model, under the run's own settings or under others."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from memfit.allocator.model import Allocator, Block, Settings, rounded, segment_bytes_for
+from memfit.timeline.log import Kind
+from memfit.timeline.segments import Segment, contents, segment_ticks, segments_at
+from memfit.timeline.timeline import Failure, Timeline
+
+
+class Refusal(NamedTuple):
+    tick: int
+    requested_bytes: int
+    live_bytes: int
+    reserved_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    settings: Settings
+    peak_reserved_bytes: int
+    retries: int
+    """How often the cache had to be emptied, which stalls a real device."""
+    refusal: Refusal | None
+    """The replay stops there."""
+    addresses: np.ndarray
+    """For each allocation, or 0."""
+    segment_changes: list[tuple[int, bool, Segment]]
+    """The tick, whether it is reserved or released, and what."""
+    starts_as_recorded: bool
+    """Older blocks lie where they lay. Otherwise they are packed anew."""
+
+
+def settings_of(timeline: Timeline) -> Settings:
+    """The run's own. A failure shows how much the device could really give."""
+    device, reserved = timeline.device, timeline.reserved_bytes
+    capacity_bytes = device.capacity_bytes if timeline.number else None
+    if (failure := last_failure(timeline)) and reserved is not None:
+        needed_bytes = segment_bytes_for(rounded(failure.requested_bytes))
+        refused_bytes = int(reserved[failure.tick]) + needed_bytes - 1
+        if failure.free_bytes is not None and failure.free_bytes < needed_bytes:
+            capacity_bytes = int(reserved[failure.tick]) + failure.free_bytes
+        elif capacity_bytes is None or capacity_bytes > refused_bytes:
+            capacity_bytes = int(reserved.max())  # All that it is known to have given.
+    return Settings(capacity_bytes, bool(device.expandable_segments), device.max_split_bytes)
+
+
+def last_failure(timeline: Timeline) -> Failure | None:
+    """Unless the program is known to have coped with it."""
+    about = timeline.log.about
+    has_coped = about.source == "memfit" and about.is_complete and not about.ran_out
+    return timeline.failures[-1] if timeline.failures and not has_coped else None
+
+
+def replay(
+    timeline: Timeline,
+    settings: Settings,
+    last_tick: int | None = None,
+    retries_failure: bool = True,
+) -> Replay:
+    """The request of the last failure is made again, and freed at once if it is served."""
+    player = _Player(timeline, settings, last_failure(timeline) if retries_failure else None)
+    refusal = player.play(len(timeline.log.events) if last_tick is None else last_tick)
+    allocator = player.allocator
+    facts = allocator.peak_reserved_bytes, allocator.retries, refusal, player.addresses
+    return Replay(settings, *facts, player.changes, player.starts_as_recorded)
+
+
+def allocator_like(timeline: Timeline, capacity_bytes: int) -> Allocator:
+    """With the segments and blocks that the timeline starts from."""
+    settings = dataclasses.replace(settings_of(timeline), capacity_bytes=None)
+    allocator = _Player(timeline, settings, None).allocator
+    allocator.settings = dataclasses.replace(settings, capacity_bytes=capacity_bytes)
+    return allocator
+
+
+class _Player:
+    def __init__(self, timeline: Timeline, settings: Settings, retried: Failure | None) -> None:
+        self._timeline, self._retried, self._tick = timeline, retried, 0
+        events, ticks = timeline.log.events, segment_ticks(timeline)
+        self._segment_ticks = np.zeros(0, np.int64) if ticks is None else ticks
+        highest = int(events["address"][self._segment_ticks].max(initial=0))
+        self.allocator = Allocator(settings, rounded(highest + 2**44, 2**40) if highest else 2**40)
+        self.allocator.on_change = lambda grows, it: self.changes.append((self._tick, grows, it))
+        self.changes: list[tuple[int, bool, Segment]] = []
+        self.addresses = np.zeros(len(timeline.allocations), np.uint64)
+        self._live: dict[int, Block] = {}
+        own = dataclasses.replace(settings_of(timeline), capacity_bytes=settings.capacity_bytes)
+        self._is_in_step = settings == own and ticks is not None
+        self.starts_as_recorded = self._is_in_step and self._restore()
+
+    def _restore(self) -> bool:
+        timeline, rows = self._timeline, self._timeline.allocations
+        older = np.flatnonzero(rows["is_older"])
+        start = timeline.history_tick
+        segments = segments_at(timeline, start - 1) or []
+        capacity_bytes = self.allocator.settings.capacity_bytes
+        if capacity_bytes is not None and sum(it.nbytes for it in segments) > capacity_bytes:
+            self._is_in_step = False
+            return False
+        inside = (it[["address", "nbytes"]].tolist() for it in contents(segments, rows[older]))
+        blocks = self.allocator.restore(zip(segments, inside, strict=True))
+        for row, address in zip(older.tolist(), rows["address"][older].tolist(), strict=True):
+            if address in blocks:
+                self._live[row], self.addresses[row] = blocks.pop(address), address
+        return True
+
+    def play(self, last_tick: int) -> Refusal | None:
+        allocator, live, rows = self.allocator, self._live, self._timeline.allocations
+        ticks, indices, is_birth = self._timeline.changes()
+        columns = (ticks, indices, is_birth, rows["nbytes"][indices], rows["stream"][indices])
+        count = int(np.searchsorted(ticks, last_tick, "right"))
+        errands = self._errands(last_tick)
+        changes = zip(*(column[:count].tolist() for column in columns), strict=True)
+        for tick, row, is_born, nbytes, stream in changes:
+            while errands and errands[-1][0] <= tick:
+                if refusal := self._do(*errands.pop()):
+                    return refusal
+            self._tick = tick
+            if not is_born:
+                allocator.free(live.pop(row))
+            elif row not in live:
+                block = allocator.allocate(nbytes, stream)
+                if block is None:
+                    return self._refusal(nbytes)
+                live[row], self.addresses[row], allocator.next_segment = block, block.address, None
+                self._is_in_step = self._is_in_step and block.address == rows["address"][row]
+        return next(filter(None, (self._do(*errand) for errand in reversed(errands))), None)
+
+    def _refusal(self, requested_bytes: int) -> Refusal:
+        live_bytes = int(self._timeline.allocations["nbytes"][list(self._live)].sum())
+        return Refusal(self._tick, requested_bytes, live_bytes, self.allocator.reserved_bytes)
+
+    def _errands(self, last_tick: int) -> list[tuple[int, int]]:
+        """The tick and kind of each event that is no birth or death, from the last."""
+        kinds, ticks = self._timeline.log.events["kind"], self._segment_ticks
+        ticks = ticks[ticks >= self._timeline.history_tick]
+        # A run of releases is the program emptying the cache, unless a failure has caused it.
+        is_last_of_run = ~np.isin(kinds.take(ticks + 1, mode="clip"), (Kind.RELEASE, Kind.FAILURE))
+        chosen = ticks[(kinds[ticks] == Kind.RESERVE) | is_last_of_run].tolist()
+        chosen += [failure.tick for failure in self._timeline.failures]
+        return sorted(
+            ((tick, int(kinds[tick])) for tick in chosen if tick <= last_tick), reverse=True
+        )
+
+    def _do(self, tick: int, kind: int) -> Refusal | None:
+        allocator, event, self._tick = self.allocator, self._timeline.log.events[tick], tick
+        failure = self._retried
+        if kind == Kind.RESERVE:
+            if self._is_in_step and allocator.next_segment is None:
+                allocator.next_segment = Segment(int(event["address"]), int(event["nbytes"]), 0)
+        elif failure is None or tick != failure.tick:
+            allocator.empty_cache()
+        elif block := allocator.allocate(failure.requested_bytes):
+            allocator.free(block)
+        else:
+            return self._refusal(failure.requested_bytes)
+        return None

@@ -1,0 +1,60 @@
+"""What several verbs share."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from memfit.errors import UsageError
+
+if TYPE_CHECKING:
+    from memfit.timeline.log import Log
+    from memfit.timeline.timeline import Timeline
+
+File = Annotated[
+    Path,
+    typer.Argument(
+        readable=False,
+        help="A recording, CUDA snapshot, profiler trace or timeline, or a folder of ranks.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DeviceName = Annotated[
+    str | None,
+    typer.Option("--device", help="As `memfit show` names it.", show_default="the fullest GPU"),
+]
+
+
+@contextlib.contextmanager
+def bad_input() -> Iterator[None]:
+    """For calls whose errors are the user's to mend, and say how."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UsageError(str(error)) from None
+
+
+def read(path: Path) -> dict[str, "Log"]:
+    from memfit.formats.ranks import read_logs
+    from memfit.report.progress import progress
+
+    try:
+        with progress(f"reading {path.name}"):
+            return read_logs(path)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_device(path: Path, name: str | None) -> "Timeline":
+    from memfit.timeline.timeline import choose, timelines_of
+
+    timelines = timelines_of(read(path))
+    with bad_input():
+        return choose(timelines, name)
+
+
+def emit(result: dict[str, Any], as_json: bool, describe: Callable[[Any], str]) -> None:
+    print(json.dumps(result, indent=2) if as_json else describe(result))

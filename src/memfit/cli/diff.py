@@ -1,0 +1,11 @@
+"""`memfit diff`: what changed between two files."""
+
+from memfit.cli.common import AsJson, DeviceName, File, emit, read_device
+
+
+def diff(before: File, after: File, device: DeviceName = None, as_json: AsJson = False) -> None:
+    """Show the change in peak by category, module and line."""
+    from memfit.report.comparison import compare, describe_comparison
+
+    result = compare(read_device(before, device), read_device(after, device))
+    emit(result, as_json, describe_comparison)

@@ -1,0 +1,153 @@
+"""A profiler trace: `[memory]` and `[OutOfMemory]` events among very many others.
+
+It is read twice, first for the memory events and then for the calls that enclose them, so that
+nothing else is ever held.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, TextIO
+
+import msgspec
+import numpy as np
+
+from memfit.errors import UnreadableFileError
+from memfit.formats import snapshot_file
+from memfit.formats.json_stream import MOST_VALUE_CHARACTERS, JsonStream
+from memfit.formats.trace_blocks import MEMORY_EVENT, Books
+from memfit.formats.trace_sites import Calls
+from memfit.timeline.inference import with_passes
+from memfit.timeline.log import About, Category, Device, Log, Sites
+
+Opener = Callable[[], AbstractContextManager[TextIO]]
+
+_DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "cuda", 12: "xpu", 13: "mps", 20: "privateuseone"}
+_CATEGORIES = {category.key: category for category in Category}
+_FACTS = ("deviceProperties", "distributedInfo", "segments", "device_traces", "allocator_settings")
+
+
+class _Args(msgspec.Struct, gc=False):
+    nbytes: int | None = msgspec.field(default=None, name="Bytes")
+    address: int = msgspec.field(default=0, name="Addr")
+    total: int = msgspec.field(default=-1, name="Total Allocated")
+    reserved: int = msgspec.field(default=-1, name="Total Reserved")
+    device_type: int = msgspec.field(default=0, name="Device Type")
+    device_index: int = msgspec.field(default=0, name="Device Id")
+    category: str = msgspec.field(default="", name="Category")
+    sequence: int = msgspec.field(default=-1, name="Sequence number")
+    call_stack: str = msgspec.field(default="", name="Call stack")
+
+
+class Event(msgspec.Struct, gc=False):
+    name: str = ""
+    ph: str = ""
+    cat: str = ""
+    pid: int | str = 0
+    tid: int | str = 0
+    ts: int | float = 0
+    dur: int | float = 0
+    args: _Args | None = None
+
+
+def read_trace(opened: Opener) -> Log:
+    facts: dict[str, Any] = {}
+    threads: dict[tuple[str, str], int] = {}
+    kinds: dict[str, int] = {}
+    parts = [np.zeros(0, MEMORY_EVENT)]
+    for batch in _batches(opened, facts):
+        found = [it for it in batch if it.name in ("[memory]", "[OutOfMemory]") and it.args]
+        if rows := [_row(it, threads, kinds) for it in found if it.args.nbytes]:  # type: ignore[union-attr]
+            parts.append(np.array(rows, MEMORY_EVENT))
+    memory = np.concatenate(parts)
+    if not len(memory):
+        return _without_memory_events(facts)
+    memory = memory[np.argsort(memory["time_ns"], kind="stable")]
+
+    calls, sites = Calls(memory), Sites()
+    for batch in _batches(opened, {}):
+        for it in batch:
+            if it.ph == "X" and (thread := threads.get((str(it.pid), str(it.tid)))) is not None:
+                details = (it.args.sequence, it.args.call_stack) if it.args else (-1, "")
+                start_ns = _ns(it.ts)
+                calls.add(thread, start_ns, start_ns + _ns(it.dur), it.cat, it.name, *details)
+    memory["site"] = calls.sites_of_events(sites)
+
+    numbers = {name: number for number, name in enumerate(sorted(kinds.keys() - {"cpu"}), 1)}
+    books = Books(memory, [numbers.get(name, 0) for name in kinds])
+    devices = {
+        numbers.get(name, 0): Device(
+            name, _capacity(facts, name), is_relative=not books.has_totals(k)
+        )
+        for name, k in kinds.items()
+    }
+    events = with_passes(books.events(), sites, calls.optimizer_ends_ns)
+    events["time_ns"] -= events["time_ns"][0]
+    rank = (facts.get("distributedInfo") or {}).get("rank")
+    notes = tuple(_notes(facts, devices))
+    about = About("trace", rank=rank if type(rank) is int else None, is_complete=True, notes=notes)
+    return Log(events, sites.all, devices, about)
+
+
+def _batches(opened: Opener, facts: dict[str, Any]) -> Iterator[list[Event]]:
+    with opened() as file:
+        stream = JsonStream(file)
+        if stream.peek() == "[":
+            facts["traceEvents"] = True
+            yield from stream.batches(Event)
+            return
+        for key in stream.keys():  # noqa: SIM118
+            if key == "traceEvents":
+                facts[key] = True
+                yield from stream.batches(Event)
+            else:
+                value = stream.value()
+                facts |= {key: value} if key in _FACTS else {}
+
+
+def _row(
+    event: Event, threads: dict[tuple[str, str], int], kinds: dict[str, int]
+) -> tuple[int, ...]:
+    args = event.args
+    assert args is not None
+    name = _DEVICE_TYPES.get(args.device_type, f"device{args.device_type}")
+    name += f":{max(args.device_index, 0)}" * (name != "cpu")
+    device = kinds.setdefault(name, len(kinds))
+    thread = threads.setdefault((str(event.pid), str(event.tid)), len(threads))
+    sizes = args.nbytes or 0, args.total, args.reserved
+    flags = event.name != "[memory]", _CATEGORIES.get(args.category, 0)
+    return _ns(event.ts), args.address % 2**64, *sizes, thread, 0, device, *flags
+
+
+def _ns(microseconds: float) -> int:
+    return round(microseconds * 1000)
+
+
+def _capacity(facts: dict[str, Any], name: str) -> int | None:
+    for it in facts.get("deviceProperties") or ():
+        with contextlib.suppress(KeyError, TypeError):
+            if name == f"cuda:{it['id']}" and 0 < it["totalGlobalMem"] < 2**62:
+                return int(it["totalGlobalMem"])
+    return None
+
+
+def _notes(facts: dict[str, Any], devices: dict[int, Device]) -> Iterator[str]:
+    if relative := [device.name for device in devices.values() if device.is_relative]:
+        yield f"the trace has no totals, so figures for {', '.join(relative)} are above its start"
+    elif 0 in devices:
+        yield "the profiler does not see CPU memory that is older than the profile"
+    if facts.get("deviceProperties") and set(devices) == {0}:
+        yield "the machine had a GPU, but the trace has no memory event for it"
+
+
+def _without_memory_events(facts: dict[str, Any]) -> Log:
+    if "segments" in facts:  # A snapshot that was saved as JSON.
+        return snapshot_file.log_of(facts, 2 * MOST_VALUE_CHARACTERS)
+    if "traceEvents" in facts:
+        raise UnreadableFileError(
+            "is a trace without memory events. Profile again with profile_memory=True."
+        )
+    raise UnreadableFileError(
+        "is JSON, but no trace and no timeline. Export one with torch.profiler's "
+        "export_chrome_trace()."
+    )

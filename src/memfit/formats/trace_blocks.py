@@ -1,0 +1,134 @@
+"""Turns a trace's signed byte counts into blocks that add up to its totals."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from memfit.timeline.log import EVENT, UNTOLD, Kind, Row
+
+MEMORY_EVENT = np.dtype(
+    [
+        ("time_ns", "i8"),
+        ("address", "u8"),
+        ("nbytes", "i8"),
+        ("total", "i8"),
+        ("reserved", "i8"),
+        ("thread", "i4"),
+        ("site", "i4"),
+        ("device", "u1"),
+        ("is_failure", "?"),
+        ("category", "u1"),
+    ]
+)
+"""Where the trace does not say, an address is 0 and a total is -1."""
+
+_MADE_UP = 2**63
+"""Addresses for blocks that have none."""
+
+
+class Books:
+    def __init__(self, memory: np.ndarray, numbers: Sequence[int]) -> None:
+        """`numbers` has the log's number for each of the trace's devices."""
+        self._memory, self._numbers = memory, numbers
+
+    def has_totals(self, device: int) -> bool:
+        rows = self._memory[(self._memory["device"] == device) & ~self._memory["is_failure"]]
+        return bool((rows["total"] >= 0).all())
+
+    def events(self) -> np.ndarray:
+        parts = []
+        for device, number in enumerate(self._numbers):
+            rows = self._memory[self._memory["device"] == device]
+            ledger = _Ledger(number, int(self._memory["time_ns"][0]))
+            play = ledger.with_totals if self.has_totals(device) else ledger.without_totals
+            parts.append(np.fromiter(play(rows), EVENT))
+        events = np.concatenate(parts)
+        return events[np.argsort(events["time_ns"], kind="stable")]
+
+
+class _Ledger:
+    """The profiler misses what other threads do. Such memory is one block, `_rest`."""
+
+    def __init__(self, device: int, start_ns: int) -> None:
+        self._device, self._time_ns = device, start_ns
+        self._live: dict[int, int] = {}
+        self._live_bytes = self._reserved_bytes = 0
+        self._made_up = itertools.count(_MADE_UP + 1)
+
+    def with_totals(self, rows: np.ndarray) -> Iterator[Row]:
+        first = rows[0]
+        room_bytes = int(first["total"] - first["nbytes"] * (not first["is_failure"]))
+        changes = rows[~rows["is_failure"]]
+        firsts = changes[np.sort(np.unique(changes["address"], return_index=True)[1])]
+        for address, nbytes in firsts[firsts["nbytes"] < 0][["address", "nbytes"]].tolist():
+            if address and -nbytes <= room_bytes - self._live_bytes:
+                yield self._open(address, -nbytes, 0, Kind.OLDER)
+        if room_bytes > self._live_bytes:
+            yield self._open(_MADE_UP, room_bytes - self._live_bytes, 0, Kind.OLDER)
+
+        for self._time_ns, address, nbytes, total, reserved, _, site, _, fails, _ in _each(rows):
+            if reserved > 0 or self._reserved_bytes:
+                yield from self._reserve(max(reserved, 0))
+            if not fails and address in self._live:
+                yield self._close(address)
+            added_bytes = 0 if fails else max(nbytes, 0)
+            if total >= 0 and self._live_bytes + added_bytes != total:
+                yield from self._settle(max(total - added_bytes, 0))
+            if fails:
+                yield self._event(UNTOLD, abs(nbytes), site, Kind.FAILURE)
+            elif nbytes > 0:
+                yield self._open(address or next(self._made_up), nbytes, site)
+
+    def without_totals(self, rows: np.ndarray) -> Iterator[Row]:
+        """Frees are matched by size. One that matches nothing is of older memory, and leaves room
+        that later blocks use before the level rises above its start again."""
+        by_size: dict[int, list[int]] = defaultdict(list)
+        level_bytes = 0
+        for self._time_ns, _, nbytes, _, _, _, site, _, fails, _ in _each(rows):
+            if fails:
+                yield self._event(UNTOLD, abs(nbytes), site, Kind.FAILURE)
+                continue
+            level_bytes += nbytes
+            if nbytes > 0:
+                if (visible_bytes := min(nbytes, level_bytes - self._live_bytes)) > 0:
+                    by_size[nbytes].append(next(self._made_up))
+                    yield self._open(by_size[nbytes][-1], visible_bytes, site)
+                continue
+            if by_size[-nbytes] and (address := by_size[-nbytes].pop()) in self._live:
+                yield self._close(address)
+            if self._live_bytes != max(level_bytes, 0):
+                yield from self._settle(max(level_bytes, 0))
+
+    def _settle(self, total_bytes: int) -> Iterator[Row]:
+        """Where even that block cannot make up the difference, the newest ones must have gone."""
+        if _MADE_UP in self._live:
+            yield self._close(_MADE_UP)
+        while self._live_bytes > total_bytes:
+            yield self._close(next(reversed(self._live)))
+        if self._live_bytes < total_bytes:
+            yield self._open(_MADE_UP, total_bytes - self._live_bytes, 0)
+
+    def _reserve(self, reserved_bytes: int) -> Iterator[Row]:
+        if change := reserved_bytes - self._reserved_bytes:
+            self._reserved_bytes = reserved_bytes
+            yield self._event(0, abs(change), 0, Kind.RESERVE if change > 0 else Kind.RELEASE)
+
+    def _open(self, address: int, nbytes: int, site: int, kind: Kind = Kind.ALLOCATE) -> Row:
+        self._live[address] = nbytes
+        self._live_bytes += nbytes
+        return self._event(address, nbytes, site, kind)
+
+    def _close(self, address: int) -> Row:
+        nbytes = self._live.pop(address)
+        self._live_bytes -= nbytes
+        return self._event(address, nbytes, 0, Kind.FREE)
+
+    def _event(self, address: int, nbytes: int, site: int, kind: Kind) -> Row:
+        return self._time_ns, address, nbytes, site, kind, self._device, 0
+
+
+def _each(rows: np.ndarray) -> Iterator[tuple[int, ...]]:
+    for start in range(0, len(rows), 4096):
+        yield from rows[start : start + 4096].tolist()

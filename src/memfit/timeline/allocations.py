@@ -1,0 +1,53 @@
+"""A timeline's allocations one by one, with names in place of numbers."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from memfit.timeline.frames import model_line
+from memfit.timeline.log import Category, Frame
+from memfit.timeline.owners import operator_of
+from memfit.timeline.timeline import Timeline
+
+
+class Allocation(NamedTuple):
+    """One storage. What is not known is None."""
+
+    nbytes: int
+    category: str
+    birth_seconds: float | None
+    """From the start of the recording. None if it is older."""
+    death_seconds: float | None
+    """None if it was alive at the end."""
+    step: int | None
+    phase: str | None
+    operator: str | None
+    module: str | None
+    where: str | None
+    stack: tuple[Frame, ...]
+    is_bound: bool
+    """Its storage could not be seen, and `nbytes` is the least that it can be."""
+
+
+def allocations_of(timeline: Timeline) -> Iterator[Allocation]:
+    """From the oldest."""
+    rows = timeline.allocations[timeline.allocations["birth"].argsort(kind="stable")]
+    sites, seconds = timeline.log.sites, timeline.log.events["time_ns"] / 1e9
+    lines = [model_line(site.stack) for site in sites]
+    columns = ["nbytes", "category", "birth", "death", "site", "owner", "is_older", "is_bound"]
+    steps = timeline.steps.at(rows["birth"]).tolist()
+    for row, step in zip(rows[columns].tolist(), steps, strict=True):
+        nbytes, category, birth, death, number, owner, is_older, is_bound = row
+        site = sites[number]
+        yield Allocation(
+            nbytes=nbytes,
+            category=Category(category).key,
+            birth_seconds=None if is_older else float(seconds[birth]),
+            death_seconds=float(seconds[death]) if death < len(seconds) else None,
+            step=None if is_older else step or None,
+            phase=site.phase,
+            operator=operator_of(site),
+            module=sites[owner].module,
+            where=lines[number],
+            stack=site.stack,
+            is_bound=is_bound,
+        )
