@@ -16,13 +16,14 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Many more random models than `make test` tries.
+# Many more random models and mutated files than `make test` tries.
 sweep: $(READY)
-	MEMFIT_SEEDS=240 $(BIN)/pytest tests/test_random_models.py
+	MEMFIT_SEEDS=240 $(BIN)/pytest tests/test_random_models.py tests/test_bad_files.py
 
 bench: $(READY)
 	$(BIN)/python benchmarks/fit.py
 	$(BIN)/python benchmarks/record.py
+	$(BIN)/python benchmarks/files.py
 
 packages:
 	PYTHON=$(PYTHON) .ci/packages

@@ -1,9 +1,12 @@
 import gc
 import os
+import sys
 
 import pytest
 import torch
 from support import meter  # noqa: F401  Must start before any tensor is made.
+
+from memfit.cli.main import main
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,3 +29,17 @@ def _fresh_dynamo():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """The `memfit` command, in this process. Gives its status, stdout and stderr."""
+
+    def run(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["memfit", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

@@ -1,24 +1,10 @@
 """The `memfit` command."""
 
 import re
-import sys
 
 import pytest
 
-from memfit.cli.main import main
 from memfit.sizes import parse_size
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    def run(*arguments):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", ["memfit", *arguments])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_the_demo_measures_a_lower_peak_and_writes_the_plot(run, tmp_path):

@@ -113,7 +113,7 @@ class HistoryReader:
 
         first_strays = np.unique(during["address"][is_stray], return_index=True)[1]
         older = np.concatenate([during[is_stray][np.sort(first_strays)], unseen])
-        older["kind"], older["detail"] = Kind.OLDER, 0
+        older["kind"], older["detail"], older["time_ns"] = Kind.OLDER, 0, 0
         at_start = Segments(held).apply(changes, backward=True).all
         rows = [(0, it.address, it.nbytes, 0, Kind.RESERVE, device, it.detail) for it in at_start]
         lump = _lump(device, lacking - sum(it.nbytes for it in at_start))
@@ -124,7 +124,8 @@ class HistoryReader:
         actions = list(map(operator.itemgetter("action"), trace))
         states = (block["state"] for segment in segments for block in segment["blocks"])
         has_completions = "free_completed" in actions or any("free" in state for state in states)
-        table = _KINDS if has_completions else _KINDS | {"free_requested": Kind.FREE}
+        are_skipped = self._is_first and not has_completions  # Through `skip_actions`.
+        table = _KINDS | {"free_requested": Kind.FREE} if are_skipped else _KINDS
         kinds = bytes(map(table.get, actions, itertools.repeat(0)))
         entries = list(itertools.compress(trace, kinds))
         events = np.zeros(len(entries), EVENT)

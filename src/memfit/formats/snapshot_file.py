@@ -80,6 +80,7 @@ def log_of(snapshot: Any, most_items: int) -> Log:
         )
     devices = {it: _device(it, snapshot, window.during) for it, window in windows.items()}
     spans, notes = list(_annotated_spans(snapshot)), list(_notes(snapshot, devices))
+    is_labelled = "categories" in snapshot
     snapshot.clear()
 
     events = _interleaved([np.concatenate(window) for window in windows.values()])
@@ -91,7 +92,7 @@ def log_of(snapshot: Any, most_items: int) -> Log:
         numbers = [sites.number(within(sites.all[site], meaning)) for site in found.tolist()]
         part["site"][is_meant] = np.array(numbers, np.int32)[at]
     ends_ns = [end_ns for _, end_ns, meaning in spans if meaning[0] == "optimizer"]
-    events = with_passes(events, sites, ends_ns)
+    events = with_passes(events, sites, ends_ns, is_labelled)
     events["time_ns"] -= events["time_ns"][0]
     if ((events["kind"] == Kind.ALLOCATE) & (events["site"] == 0)).any():
         notes.append("some allocations have no stack; in training, those of the backward pass")

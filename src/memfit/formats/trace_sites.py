@@ -90,7 +90,7 @@ def _site(calls: list[_Call]) -> Site:
     site = site._replace(
         operator=next((name for name in scopes if "::" in name and "autograd::" not in name), None),
         node=nodes[-1] if nodes else None,
-        module=".".join(re.sub(r"_(\d+)$", r".\1", name) for name in modules) or None,
+        module=".".join(re.sub(r"_\d+$", "", name) for name in modules) or None,
     )
     if site.node and site.category is not Category.RECOMPUTED:
         category = Category.GRADIENT if site.node.endswith("AccumulateGrad") else BACKWARD[1]

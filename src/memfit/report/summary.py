@@ -175,5 +175,9 @@ def _notes(logs: Iterable[Log], timelines: Sequence[Timeline]) -> Iterator[str]:
             yield "the recording was not ended: it stops after its last whole step"
     for timeline in timelines:
         rows = timeline.allocations
+        is_hidden = rows["is_older"] & (rows["category"] == Category.UNKNOWN)
+        if timeline is timelines[0] and timeline.log.about.source != "memfit" and is_hidden.any():
+            older = format_size(int(rows["nbytes"][is_hidden].sum()))
+            yield f"{older} is older than the history, which does not say what it is for"
         if bound_bytes := int(rows["nbytes"][rows["is_bound"]].sum()):
             yield f"{format_size(bound_bytes)} on {timeline.name} is only a lower bound"

@@ -26,14 +26,13 @@ _PHASES = {"forward": "forward pass", "backward": "backward pass", "optimizer": 
 
 def describe(summary: Json) -> str:
     lines, devices = [_title(summary)], summary["devices"]
-    if len(devices) > _DEVICES:
+    troubled = [name for name, it in devices.items() if it["ooms"] or it["leaks"]]
+    troubled.sort(key=lambda name: not devices[name]["ooms"])
+    detailed = troubled[:_DEVICES] or list(devices)[:1]
+    if len(devices) > len(detailed):
         lines += ["", *(clipped(_peak(name, it), WIDTH) for name, it in devices.items())]
-        failed = next((name for name, it in devices.items() if it["ooms"]), None)
-        devices = {
-            name: it for name, it in devices.items() if name == (failed or next(iter(devices)))
-        }
-    for name, device in devices.items():
-        lines += _device(name, device)
+    for name in detailed:
+        lines += _device(name, devices[name])
     if not devices:
         lines.append("No tensor was alive or allocated.")
     for note in summary["notes"]:
@@ -44,7 +43,7 @@ def describe(summary: Json) -> str:
 def _title(summary: Json) -> str:
     steps, seconds = summary["steps"], summary["seconds"]
     facts = [f"{steps} step{'s' * (steps != 1)}"] * bool(steps)
-    facts += [] if seconds is None else [f"{seconds:.1f} s"]
+    facts += [] if seconds is None else [f"{seconds:.{1 if seconds >= 1 else 3}f} s"]
     facts += [f"rank {summary['rank']}"] * (summary["rank"] is not None)
     facts += [f"ended by {clipped(summary['ended_by'] or '', 30)}"] * bool(summary["ended_by"])
     tail = f": {', '.join(facts)}" * bool(facts)

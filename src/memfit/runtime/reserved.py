@@ -27,7 +27,7 @@ def has_cache(device: torch.device) -> bool:
 def allocator_now(device: torch.device) -> Callable[[], Allocator]:
     """Makes models of the allocator as it stands."""
     snapshot = cuda_history.snapshot()
-    segments = [it for it in snapshot["segments"] if it["device"] == device.index]
+    segments = [it for it in snapshot["segments"] if it["device"] == (device.index or 0)]
     capacity_bytes = int(cuda_capacity_bytes(device) * (1 - _KEPT_FROM_PYTORCH))
     if not segments:
         return lambda: Allocator(Settings(capacity_bytes))

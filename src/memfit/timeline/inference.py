@@ -101,8 +101,10 @@ def within(site: Site, meaning: Meaning) -> Site:
     return site._replace(phase=meaning[0], category=meaning[1], tracks_grad=meaning is FORWARD)
 
 
-def with_passes(events: np.ndarray, sites: Sites, optimizer_ends_ns: Sequence[int]) -> np.ndarray:
-    """Adds marks where the phase changes, and says what outlives its phase.
+def with_passes(
+    events: np.ndarray, sites: Sites, optimizer_ends_ns: Sequence[int], is_labelled: bool = False
+) -> np.ndarray:
+    """Adds marks where the phase changes, and unless the file gives categories, infers more.
 
     `events` are in order of time. `optimizer_ends_ns` also shows steps that allocate nothing.
     """
@@ -126,8 +128,9 @@ def with_passes(events: np.ndarray, sites: Sites, optimizer_ends_ns: Sequence[in
     added["kind"] = kinds
     added["site"] = [sites.number(Site(phase=phase_of[kind])) for kind in kinds.tolist()]
     at = np.where(kinds == Kind.OPTIMIZER, stops, starts)
-    claims, claimed_at = _outliving(events, sites, starts)
-    added, at = np.concatenate([added, claims]), np.append(at, claimed_at)
+    if not is_labelled:
+        claims, claimed_at = _outliving(events, sites, starts)
+        added, at = np.concatenate([added, claims]), np.append(at, claimed_at)
     added["time_ns"] = events["time_ns"].take(at, mode="clip")
     return np.insert(events, at, added)
 
