@@ -104,6 +104,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     os.environ["MEMFIT_PROGRESS"] = "0"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     with tempfile.TemporaryDirectory() as folder:
         file, own = Path(folder) / "input", Path(folder) / "run.memfit"
         print("| Events | Frames | File | Unpickling | `show` | Ratios | As `.memfit` | `--help` |")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import meter  # noqa: F401  Must start before any tensor is made.
 
-from memfit.cli.main import main
+from memfit.__main__ import main
 
 
 @pytest.fixture(scope="session", autouse=True)

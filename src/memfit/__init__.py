@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from memfit.errors import BudgetError, BudgetWarning
-from memfit.report.plan import Plan
 
 if TYPE_CHECKING:
     from memfit.recorder.api import record
     from memfit.recording import Recording, load
+    from memfit.report.plan import Plan
     from memfit.runtime.api import fit, plan_of, unfit
 
 __all__ = [
@@ -22,7 +22,12 @@ __all__ = [
     "record",
     "unfit",
 ]
-_HOMES = {"record": "recorder.api", "Recording": "recording", "load": "recording"}
+_HOMES = {
+    "Plan": "report.plan",
+    "record": "recorder.api",
+    "Recording": "recording",
+    "load": "recording",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,15 +3,14 @@
 import contextlib
 import os
 import re
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import platformdirs
-
 
 def cache_folder() -> Path:
+    import platformdirs
+
     return Path(os.environ.get("MEMFIT_CACHE_DIR") or platformdirs.user_cache_dir("memfit"))
 
 
@@ -28,7 +27,7 @@ def _new_draft(path: Path) -> Path:
     if path.exists() and not os.access(path, os.W_OK):
         raise PermissionError(None, "it is read-only")
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".memfit-{secrets.token_hex(6)}.part")
+    draft = path.with_name(f".memfit-{os.urandom(6).hex()}.part")
     draft.touch()
     return draft
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from memfit.files import replacing
-from memfit.formats import memfit_file
 from memfit.formats.ranks import read_logs
 from memfit.report.summary import summarise
 from memfit.report.text import describe
@@ -41,6 +40,8 @@ class Recording:
 
         While recording in a distributed job, the rank is added to a name that lacks it.
         """
+        from memfit.formats import memfit_file
+
         file, (log, *others) = Path(path).expanduser(), self._logs.values()
         if others:
             raise ValueError(

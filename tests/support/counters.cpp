@@ -7,7 +7,9 @@ struct Counters : c10::DeviceAllocator {
   c10::CachingDeviceAllocator::DeviceStats stats;
 
   bool initialized() override { return true; }
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override { return stats; }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    return stats;
+  }
   c10::DataPtr allocate(size_t) override { TORCH_CHECK(false, "there is no CUDA device"); }
   void copy_data(void*, const void*, size_t) const override {}
   void emptyCache(c10::MempoolId_t) override {}

@@ -9,9 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from memfit.cli.common import bad_input
+from memfit.cli.files import bad_input
 from memfit.errors import UsageError
-from memfit.report.plan import svg_file
 from memfit.sizes import format_size
 
 _SHARE = 1 / 3
@@ -36,6 +35,7 @@ def demo(
         raise UsageError("The demo needs Hugging Face Transformers: pip install transformers")
     import memfit
     from memfit.compiler.costs import seconds_of
+    from memfit.report.plan import svg_file
     from memfit.runtime import gauge
 
     model, optimizer, batch = _llama()

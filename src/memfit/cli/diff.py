@@ -1,6 +1,7 @@
 """`memfit diff`: what changed between two files."""
 
-from memfit.cli.common import AsJson, DeviceName, File, emit, read_device
+from memfit.cli.files import emit, read_device
+from memfit.cli.options import AsJson, DeviceName, File
 
 
 def diff(before: File, after: File, device: DeviceName = None, as_json: AsJson = False) -> None:

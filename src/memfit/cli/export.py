@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from memfit.cli.common import DeviceName, File, bad_input, read
+from memfit.cli.files import bad_input, read
+from memfit.cli.options import DeviceName, File
 from memfit.errors import UsageError
 from memfit.files import check_writable
 

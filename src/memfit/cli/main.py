@@ -1,8 +1,6 @@
-"""The entry point. Exit 0 is fine, 1 is over budget, and 2 is bad usage or input."""
+"""The verbs, and the options that come before them."""
 
-import sys
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -13,7 +11,6 @@ from memfit.cli.export import export
 from memfit.cli.replay import replay
 from memfit.cli.run import run
 from memfit.cli.show import show
-from memfit.errors import BudgetError, UsageError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
@@ -24,6 +21,8 @@ for command in (show, diff, replay, export):
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
+        from importlib.metadata import version
+
         print(f"memfit {version('memfit')}")
         raise typer.Exit
 
@@ -37,15 +36,12 @@ def _options(
     """See where a PyTorch training step's memory goes, and make it fit a budget in bytes."""
 
 
-def main() -> None:
-    # A user's program runs out here, where nothing catches its exceptions or its Ctrl-C.
+def dispatch() -> Callable[[], None]:
+    """Exits, unless the verb has left a user's program to be run."""
     programs: list[Callable[[], None]] = []
     try:
-        app(obj=programs)
-    except (BudgetError, UsageError) as error:
-        print(f"memfit: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, BudgetError) else 2)
+        app(obj=programs, prog_name="memfit")
     except SystemExit:
         if not programs:
             raise
-    programs[0]()
+    return programs[0]

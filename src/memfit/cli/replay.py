@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from memfit.cli.common import AsJson, DeviceName, File, bad_input, emit, read_device
+from memfit.cli.files import bad_input, emit, read_device
+from memfit.cli.options import AsJson, DeviceName, File
 from memfit.errors import UsageError
 from memfit.sizes import parse_size
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from memfit.cli.common import bad_input
+from memfit.cli.files import bad_input
 
 
 def run(

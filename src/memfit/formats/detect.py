@@ -7,8 +7,7 @@ import zlib
 from pathlib import Path
 
 from memfit.errors import UnreadableFileError
-from memfit.formats import memfit_file
-from memfit.formats.unpack import MOST_HELD_BYTES, as_text, most_unpacked_bytes, unpacked
+from memfit.formats.unpack import MAGIC, MOST_HELD_BYTES, as_text, most_unpacked_bytes, unpacked
 from memfit.timeline.log import Category, Kind, Log
 
 _MOST_BLOCK_BYTES = 2**50
@@ -42,14 +41,16 @@ def read_log(path: Path) -> Log:
 
 
 def _read(path: Path) -> Log:
+    """Readers are imported as they are needed, which keeps the command quick to start."""
     with unpacked(path) as file:
         start = file.peek(64)[:64]
-        if start.startswith(memfit_file.MAGIC):
+        if start.startswith(MAGIC):
+            from memfit.formats import memfit_file
+
             return memfit_file.read(file)
     with as_text(path) as text:
         lead = text.read(2**16).lstrip()
 
-    # Readers are imported as they are needed, which keeps the command quick to start.
     if re.match(rb"\x80[\x02-\x05]", start):
         from memfit.formats import snapshot_file
 

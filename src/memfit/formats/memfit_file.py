@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 
 from memfit.errors import UnreadableFileError
+from memfit.formats.unpack import MAGIC
 from memfit.timeline.log import EVENT, About, Category, Device, Frame, Log, Phase, Site
 from memfit.timeline.thinning import thinned
 
-MAGIC = b"\x89MEMFIT\n"
 VERSION = 1
 _HEADER = struct.Struct("<8sI")
 _CHUNK = struct.Struct("<III")

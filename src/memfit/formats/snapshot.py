@@ -4,6 +4,7 @@ Sizes are those that were requested. A block dies when its free completes, since
 in the way.
 """
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,6 +42,7 @@ _KINDS = {
     "segment_unmap": Kind.RELEASE,
 }
 _CATEGORIES = {category.key: category for category in Category}
+_COMMON_POOL = (0, 0)
 _DEEPEST_STACK = 1000
 _STACKS_REMEMBERED = 50_000
 _SMALL_SEGMENT = 2 * 2**20
@@ -63,7 +65,7 @@ class HistoryReader:
         self._sites = sites
         self._alive: dict[int, np.ndarray] = {}
         self._reserved_bytes: dict[int, int] = {}
-        self._streams: dict[object, int] = {(0, 0, 0): 0}
+        self._streams: dict[object, int] = {(0, _COMMON_POOL): 0}
         self._by_identity: dict[tuple[object, ...], int] = {}
         self._frames: dict[int, Frame] = {}
         self._is_first = True
@@ -94,8 +96,8 @@ class HistoryReader:
         blocks = match(known, device)
         alive = known[blocks.opened[blocks.closed == len(known)]]
         is_stray = (during["kind"] == Kind.FREE) & (blocks.of_event[len(known) - len(during) :] < 0)
-        unseen = final[~np.isin(final["address"], alive["address"])]
-        missed = alive[~np.isin(alive["address"], final["address"])]
+        unseen = final[~np.isin(final["address"], alive["address"], True)]
+        missed = alive[~np.isin(alive["address"], final["address"], True)]
         missed["kind"], missed["site"], missed["detail"] = Kind.FREE, 0, 0
         self._alive[device] = final
 
@@ -131,13 +133,14 @@ class HistoryReader:
         events = np.zeros(len(entries), EVENT)
         events["kind"] = np.frombuffer(kinds.replace(b"\0", b""), np.uint8)
         for column, key in (("address", "addr"), ("nbytes", "size"), ("time_ns", "time_us")):
-            values = map(dict.get, entries, itertools.repeat(key), itertools.repeat(0))
-            events[column] = np.fromiter(values, EVENT[column], len(entries))
+            events[column] = np.fromiter(_column(entries, key, 0), EVENT[column], len(entries))
         events["time_ns"] *= 1000
 
         allocated = list(itertools.compress(entries, (events["kind"] == Kind.ALLOCATE).tobytes()))
         events["site"][events["kind"] == Kind.ALLOCATE] = list(map(self._site, allocated))
-        events["detail"][events["kind"] == Kind.ALLOCATE] = list(map(self._stream, allocated))
+        pools = map(tuple, _column(allocated, "pool_id", _COMMON_POOL))
+        streams = map(functools.cache(self._stream_number), _column(allocated, "stream", 0), pools)
+        events["detail"][events["kind"] == Kind.ALLOCATE] = list(streams)
         for at in np.flatnonzero(events["kind"] == Kind.FAILURE).tolist():
             events["address"][at] = entries[at].get("device_free", UNTOLD)
             events["site"][at] = self._site(entries[at])
@@ -166,9 +169,11 @@ class HistoryReader:
         return Segment(address, nbytes, self._stream(segment, "segment_pool_id") | flags)
 
     def _stream(self, entry: Any, pool_key: str = "pool_id") -> int:
+        return self._stream_number(entry.get("stream", 0), tuple(entry.get(pool_key, _COMMON_POOL)))
+
+    def _stream_number(self, stream: int, pool: tuple[int, ...]) -> int:
         """A CUDA graph's private pool is as separate as another stream."""
-        key = (entry.get("stream", 0), *entry.get(pool_key, (0, 0))[:2])
-        return self._streams.setdefault(key, min(len(self._streams), STREAM_BITS))
+        return self._streams.setdefault((stream, pool), min(len(self._streams), STREAM_BITS))
 
     def _site(self, entry: Any) -> int:
         """Within a snapshot, equal frames are nearly always one object."""
@@ -207,6 +212,10 @@ def device_of(number: int, snapshot: Snapshot, capacity_bytes: int | None = None
         None if is_expandable is None else bool(is_expandable),
         max_split_bytes if 0 < max_split_bytes < 2**62 else None,
     )
+
+
+def _column(entries: Sequence[Any], key: str, default: Any) -> Iterator[Any]:
+    return map(dict.get, entries, itertools.repeat(key), itertools.repeat(default))
 
 
 def _lump(device: int, nbytes: int) -> np.ndarray:

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import dataclasses
-import gc
 import io
 import pickle
 import re
@@ -13,6 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from memfit.collector import without_collector
 from memfit.errors import UnreadableFileError
 from memfit.formats.snapshot import HistoryReader, Snapshot, device_of
 from memfit.timeline.inference import Meaning, meaning_of, with_passes, within
@@ -35,7 +35,8 @@ class _PlainData(pickle.Unpickler):
 
 def read_pickle(file: BinaryIO, most_bytes: int) -> Log:
     """`most_bytes` is no less than the pickle's length."""
-    with _without_collector():
+    # The collector would search the growing snapshot again and again, and double the time.
+    with without_collector():
         try:
             with _memory_capped(_GROWTH * most_bytes + 2**28):
                 snapshot = _PlainData(file).load()
@@ -144,18 +145,6 @@ def _notes(snapshot: Snapshot, devices: dict[int, Device]) -> Iterator[str]:
         value = settings.get(name)
         if any(value.values()) if isinstance(value, dict) else value:
             yield f"the run had {name} set, which a replay does not model"
-
-
-@contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """It would search the growing snapshot again and again, and more than double the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ nothing else is ever held.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TextIO
@@ -65,8 +66,9 @@ def read_trace(opened: Opener) -> Log:
     memory = memory[np.argsort(memory["time_ns"], kind="stable")]
 
     calls, sites = Calls(memory), Sites()
+    times_us = np.append(memory["time_ns"][memory["nbytes"] > 0] / 1000, np.inf)
     for batch in _batches(opened, {}):
-        for it in batch:
+        for it in _near_allocations(batch, times_us):
             if it.ph == "X" and (thread := threads.get((str(it.pid), str(it.tid)))) is not None:
                 details = (it.args.sequence, it.args.call_stack) if it.args else (-1, "")
                 start_ns = _ns(it.ts)
@@ -87,6 +89,19 @@ def read_trace(opened: Opener) -> Log:
     notes = tuple(_notes(facts, devices))
     about = About("trace", rank=rank if type(rank) is int else None, is_complete=True, notes=notes)
     return Log(events, sites.all, devices, about)
+
+
+def _near_allocations(batch: list[Event], times_us: np.ndarray) -> Iterator[Event]:
+    """A first sieve, which spares most events a closer look. Optimizers count anyway."""
+    starts, lengths = (
+        np.array([it.ts for it in batch], float),
+        np.array([it.dur for it in batch], float),
+    )
+    following = times_us[np.searchsorted(times_us[:-1], starts - 1.0)]
+    is_optimizer = np.array([it.name[:10] == "Optimizer." for it in batch])
+    return itertools.compress(
+        batch, ((following <= starts + lengths + 1.0) | is_optimizer).tolist()
+    )
 
 
 def _batches(opened: Opener, facts: dict[str, Any]) -> Iterator[list[Event]]:

@@ -11,6 +11,8 @@ from typing import Any, BinaryIO, TextIO
 from memfit.errors import UnreadableFileError
 from memfit.sizes import format_size
 
+MAGIC = b"\x89MEMFIT\n"
+"""How a `.memfit` file starts."""
 MOST_STREAMED_BYTES = 2**38
 MOST_HELD_BYTES = 2**34
 _MOST_RATIO = 500

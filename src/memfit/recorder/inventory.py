@@ -1,6 +1,7 @@
 """Tells the probe what only Python's objects show: whose a tensor is, and which are there."""
 
 import functools
+import gc
 import time
 import weakref
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,7 @@ from memfit._torch.landmarks import own_buffers, own_parameters, plain_parts
 from memfit._torch.probe import Probe
 from memfit.compiler.ir import Layout, leaves
 from memfit.recorder.names import Names, has_state
-from memfit.runtime.census import instances_of
+from memfit.runtime.census import with_subclasses
 from memfit.timeline.log import Category, Kind
 
 _FREE_SEARCHES = 4
@@ -43,7 +44,9 @@ class Inventory:
     def search(self, found_as: Kind = Kind.ALLOCATE, for_leaks: bool = False) -> list[Any]:
         """Reads the whole heap. `found_as` is for memory that the probe has not seen yet."""
         began = time.monotonic()
-        found = instances_of((torch.Tensor, nn.Module, Optimizer))
+        found = self._probe.pick(
+            gc.get_objects(), with_subclasses(torch.Tensor, nn.Module, Optimizer)
+        )
         tensors, modules, optimizers = (
             [it for it in found if issubclass(type(it), kind)]
             for kind in (torch.Tensor, nn.Module, Optimizer)

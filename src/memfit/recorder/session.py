@@ -13,6 +13,7 @@ import torch
 
 from memfit._torch import landmarks
 from memfit._torch.probe import Probe
+from memfit.collector import without_collector
 from memfit.compiler.execute import on_recomputed
 from memfit.errors import CannotRecordError
 from memfit.recorder.cuda import Cuda
@@ -92,18 +93,14 @@ class Session:
             errand, subject = self._probe.wait_for_errand(has_finished_one)
             if not errand:
                 return
-            # A finalizer might want a lock that the stopped thread holds.
-            was_collecting, has_finished_one = gc.isenabled(), True
-            gc.disable()
+            has_finished_one = True
             try:
-                with landmarks.without_torch_function():
+                # A finalizer might want a lock that the stopped thread holds.
+                with without_collector(), landmarks.without_torch_function():
                     self._do(_Errand(errand), subject)
             except Exception as error:  # The program must go on, whatever happens to its recording.
                 self._warn(f"part of the run could not be explained: {error!r}")
-            finally:
-                del subject
-                if was_collecting:
-                    gc.enable()
+            del subject
 
     def _do(self, errand: _Errand, subject: Any) -> None:
         if errand is _Errand.CALL:

@@ -61,8 +61,7 @@ def _device(timeline: Timeline) -> Json:
         "peak_place": place_at(timeline, timeline.peak_tick),
         "at_peak": peak["by_category"],
         "most_by_category": {
-            category.key: _most_bytes(timeline, rows[rows["category"] == category])
-            for category in Category
+            category.key: _most_bytes(timeline, category) for category in Category
         },
         "owners": peak["owners"],
         "remedies": peak["remedies"],
@@ -75,7 +74,8 @@ def _device(timeline: Timeline) -> Json:
     }
 
 
-def _most_bytes(timeline: Timeline, rows: np.ndarray) -> int:
+def _most_bytes(timeline: Timeline, category: Category) -> int:
+    rows = timeline.allocations.compress(timeline.allocations["category"] == category)
     return int(timeline.curve(rows).max()) if len(rows) else 0
 
 
@@ -159,7 +159,7 @@ def _sketch(timeline: Timeline) -> Json:
     starts = np.maximum(np.searchsorted(moved, edges) - 1, 0)
 
     def columns(ticks: Sequence[int] | np.ndarray) -> list[int]:
-        return np.unique(np.searchsorted(edges, moved[ticks], side="right") - 1).tolist()
+        return sorted(set((np.searchsorted(edges, moved[ticks], side="right") - 1).tolist()))
 
     return {
         "live_bytes": np.maximum.reduceat(live, starts).tolist(),

@@ -1,9 +1,9 @@
 """The bytes that are alive on a device, whoever holds them."""
 
 import gc
+import itertools
 import threading
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,14 +12,18 @@ from memfit._torch.modes import without_modes
 from memfit._torch.tensors import host_storages
 
 
-def instances_of(kind: type | tuple[type, ...], objects: Iterable[Any] | None = None) -> list[Any]:
-    # Not isinstance(), which wakes lazy proxies by asking for their `__class__`.
-    kinds, queue = set(), list(kind) if isinstance(kind, tuple) else [kind]
+def with_subclasses(*kinds: type) -> set[type]:
+    found, queue = set(), list(kinds)
     while queue:
-        kinds.add(queue[-1])
+        found.add(queue[-1])
         queue += type.__subclasses__(queue.pop())
-    objects = gc.get_objects() if objects is None else objects
-    return [found for found in objects if type(found) in kinds]
+    return found
+
+
+def instances_of(kind: type, objects: list[Any] | None = None) -> list[Any]:
+    # Not isinstance(), which wakes lazy proxies by asking for their `__class__`.
+    objects, kinds = gc.get_objects() if objects is None else objects, with_subclasses(kind)
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 
 
 class _HostCensus:

@@ -38,7 +38,7 @@ def find_leaks(timeline: Timeline) -> list[Leak]:
     is_state = np.isin(every["category"], (Category.PARAMETER, Category.OPTIMIZER_STATE))
     kept = every[outlives & ~every["is_older"] & ~is_state]
     by_line = defaultdict(list)
-    for site in np.unique(kept["site"]).tolist():
+    for site in np.flatnonzero(np.bincount(kept["site"])).tolist():
         by_line[own_line(sites[site].stack)].append(site)
 
     leaks = []

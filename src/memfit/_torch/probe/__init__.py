@@ -46,6 +46,9 @@ class Probe(Protocol):
     def set_bound(self, key: int, nbytes: int, ignored: object = ...) -> None:
         """Logs older memory that has no storage, or with 0 bytes its end."""
 
+    def pick(self, objects: list[Any], kinds: set[type]) -> list[Any]:
+        """The objects of these Python classes, several times as fast as Python finds them."""
+
     def watch_cuda(self, device_count: int) -> None: ...
 
     def cuda_ran_out(self, index: int, nbytes: int, total: int, free: int) -> None: ...

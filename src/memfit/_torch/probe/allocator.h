@@ -36,7 +36,9 @@ class Watched final : public c10::Allocator {
     const auto [site, call] = allocating_site();
     std::unique_lock held(lock);
     drop_returned_blocks();
-    const auto is_over = [&] { return nbytes > size_t(std::max<int64_t>(host.limit - host.live, 0)); };
+    const auto is_over = [&] {
+      return nbytes > size_t(std::max<int64_t>(host.limit - host.live, 0));
+    };
     if (is_over()) drop_returned_blocks(SIZE_MAX);
     if (is_over() && is_recording) {
       const int64_t live = host.live, limit = host.limit;
@@ -85,7 +87,8 @@ class Watched final : public c10::Allocator {
  private:
   bool is_in_front() const { return is_recording && this == front_allocator; }
 
-  static void fail(std::unique_lock<std::mutex>& held, const Site& site, size_t nbytes, uint64_t free_bytes) {
+  static void fail(std::unique_lock<std::mutex>& held, const Site& site, size_t nbytes,
+                   uint64_t free_bytes) {
     journal.add(kFailure, site, 0, free_bytes, std::min<size_t>(nbytes, INT64_MAX / 2));
     held.unlock();
     ran_out();

@@ -86,8 +86,8 @@ void release(void* data) {
   deleters[slot](data);
 }
 
-inline constexpr std::array<c10::DeleterFnPtr, 6> stand_ins{
-    release<0>, release<1>, release<2>, release<3>, release<4>, release<5>};
+inline constexpr std::array<c10::DeleterFnPtr, 6> stand_ins{release<0>, release<1>, release<2>,
+                                                            release<3>, release<4>, release<5>};
 
 inline c10::DeleterFnPtr stand_in_for(c10::DeleterFnPtr deleter, bool may_add = false) {
   for (size_t slot = 0; deleter && slot < deleters.size(); ++slot) {
@@ -99,7 +99,8 @@ inline c10::DeleterFnPtr stand_in_for(c10::DeleterFnPtr deleter, bool may_add = 
 
 // Whether its end will be seen.
 inline bool follow(c10::DataPtr& data) {
-  const auto stand_in = data.get() == data.get_context() ? stand_in_for(data.get_deleter()) : nullptr;
+  const auto stand_in =
+      data.get() == data.get_context() ? stand_in_for(data.get_deleter()) : nullptr;
   return stand_in && data.compare_exchange_deleter(data.get_deleter(), stand_in);
 }
 

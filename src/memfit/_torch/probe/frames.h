@@ -21,8 +21,15 @@ using Owned = std::unique_ptr<PyObject, Decref>;
 
 // What a frame means, as in `memfit._torch.landmarks`.
 enum Role : int {
-  kPlain = 0, kModuleCall, kCompiledCall, kOptimizerStep, kOptimizerCode, kEngine, kCheckpoint,
-  kPlannedOperator, kTool
+  kPlain = 0,
+  kModuleCall,
+  kCompiledCall,
+  kOptimizerStep,
+  kOptimizerCode,
+  kEngine,
+  kCheckpoint,
+  kPlannedOperator,
+  kTool
 };
 
 struct Link {
@@ -32,8 +39,8 @@ struct Link {
 };
 
 struct Stacks {
-  Owned landmarks;    // [(end of a file's name, function or "", role)]
-  Owned labels;       // {id(module or optimizer): label}, kept by the clerk
+  Owned landmarks;  // [(end of a file's name, function or "", role)]
+  Owned labels;     // {id(module or optimizer): label}, kept by the clerk
   Owned tensor_type;
   Owned origins{PyDict_New()};  // {where a planned operator comes from: number}
   Owned new_links{PyList_New(0)};
@@ -42,7 +49,8 @@ struct Stacks {
 };
 
 inline Stacks* stacks = nullptr;
-inline int walkers = 0;  // A walk lets go of the GIL when it asks the clerk, and `stacks` must stay.
+inline int walkers =
+    0;  // A walk lets go of the GIL when it asks the clerk, and `stacks` must stay.
 
 struct Place {
   Site site;
@@ -60,7 +68,8 @@ inline Role role_of(PyObject* code) {
   for (Py_ssize_t at = 0; !role && at < PyList_GET_SIZE(stacks->landmarks.get()); ++at) {
     PyObject* landmark = PyList_GET_ITEM(stacks->landmarks.get(), at);
     PyObject *file = PyTuple_GET_ITEM(landmark, 0), *function = PyTuple_GET_ITEM(landmark, 1);
-    const bool is_named = !PyUnicode_GET_LENGTH(function) || !PyUnicode_Compare(function, details->co_name);
+    const bool is_named =
+        !PyUnicode_GET_LENGTH(function) || !PyUnicode_Compare(function, details->co_name);
     if (is_named && PyUnicode_Contains(details->co_filename, file) == 1)
       role = Role(PyLong_AsLong(PyTuple_GET_ITEM(landmark, 2)));
   }
@@ -187,7 +196,8 @@ inline void enter_model(const Walked& call, bool is_new_stack, Place& place) {
   const Site entry{.stack = place.site.stack, .module = label, .flags = kInModel};
   for (const char* name : {"args", "kwargs", "runtime_args"})
     note_arguments(variable(call.frame, name).get(), is_module ? kArgument : kRead, entry);
-  if (!(place.site.flags & kInModel)) place.root = entry, place.is_new_root = is_new_stack && !is_module;
+  if (!(place.site.flags & kInModel))
+    place.root = entry, place.is_new_root = is_new_stack && !is_module;
 }
 
 inline Place read_frames() {

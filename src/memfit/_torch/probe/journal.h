@@ -14,8 +14,19 @@
 namespace memfit {
 
 enum Kind : uint8_t {
-  kAllocate = 1, kOlder, kFree, kDeclare, kRead, kArgument, kLeaf, kGradient,
-  kForward, kBackward, kOptimizer, kFailure, kPending = 255
+  kAllocate = 1,
+  kOlder,
+  kFree,
+  kDeclare,
+  kRead,
+  kArgument,
+  kLeaf,
+  kGradient,
+  kForward,
+  kBackward,
+  kOptimizer,
+  kFailure,
+  kPending = 255
 };
 enum Detail : uint16_t { kBrief = 1, kCollected = 2, kBound = 1 };
 
@@ -30,7 +41,12 @@ struct Event {
 
 // What was going on, as `memfit.recorder.sites` reads it.
 enum Flag : int32_t {
-  kInModel = 1, kTracksGrad = 2, kInBackward = 4, kInOptimizer = 8, kRecomputing = 16, kTooling = 32
+  kInModel = 1,
+  kTracksGrad = 2,
+  kInBackward = 4,
+  kInOptimizer = 8,
+  kRecomputing = 16,
+  kTooling = 32
 };
 
 struct Site {

@@ -134,7 +134,8 @@ inline void note_inputs(const at::RecordFunction& record, Scope& scope) {
     scope.has_wrappers |= input.key_set().has(c10::DispatchKey::Python);
     const auto note = [&](const Found& found) {
       const bool is_explained = found.block ? found.block->is_explained : input.requires_grad();
-      if (site.flags ? !site.is_forward() || is_explained : found.block && found.block->declared >= 0)
+      if (site.flags ? !site.is_forward() || is_explained
+                     : found.block && found.block->declared >= 0)
         return;
       journal.add(kRead, site, found.device, found.address);
       if (found.block && site.flags) found.block->is_explained = true;
@@ -234,7 +235,8 @@ inline std::unique_ptr<at::ObserverContext> on_enter(const at::RecordFunction& r
     bool tracks_grad = false;
     scope.is_kernel = name.starts_with("aten::");
     if (c10::GradMode::is_enabled() && !leaves_autograd(name))
-      for_each_input(record, [&](const at::Tensor& input) { tracks_grad |= input.requires_grad(); });
+      for_each_input(record,
+                     [&](const at::Tensor& input) { tracks_grad |= input.requires_grad(); });
     scope.site = locate(thread, tracks_grad);
     std::lock_guard held(lock);
     if (!is_recording) return nullptr;

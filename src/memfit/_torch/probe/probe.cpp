@@ -16,7 +16,8 @@ PyObject* start(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "O!O!OL", &PyList_Type, &landmarks, &PyDict_Type, &labels,
                         &tensor_type, &limit))
     return nullptr;
-  stacks = new Stacks{Owned(Py_NewRef(landmarks)), Owned(Py_NewRef(labels)), Owned(Py_NewRef(tensor_type))};
+  stacks = new Stacks{Owned(Py_NewRef(landmarks)), Owned(Py_NewRef(labels)),
+                      Owned(Py_NewRef(tensor_type))};
   set_open(true);
   if (callbacks) at::removeCallback(callbacks);  // Inherited through a fork.
   {
@@ -34,7 +35,8 @@ PyObject* start(PyObject*, PyObject* args) {
 
 PyObject* stop(PyObject*, PyObject*) {
   at::removeCallback(std::exchange(callbacks, at::INVALID_CALLBACK_HANDLE));
-  Py_BEGIN_ALLOW_THREADS set_open(false);
+  Py_BEGIN_ALLOW_THREADS
+  set_open(false);
   Py_END_ALLOW_THREADS
   {
     std::lock_guard held(lock);
@@ -44,7 +46,8 @@ PyObject* stop(PyObject*, PyObject*) {
     journal = {}, host = {}, accelerator = {};
   }
   while (walkers) {
-    Py_BEGIN_ALLOW_THREADS std::this_thread::yield();
+    Py_BEGIN_ALLOW_THREADS
+    std::this_thread::yield();
     Py_END_ALLOW_THREADS
   }
   delete std::exchange(stacks, nullptr);
@@ -54,7 +57,8 @@ PyObject* stop(PyObject*, PyObject*) {
 PyObject* wait_for_errand(PyObject*, PyObject* has_finished_one) {
   const bool is_done = has_finished_one == Py_True;
   Errand errand;
-  Py_BEGIN_ALLOW_THREADS errand = next_errand(is_done);
+  Py_BEGIN_ALLOW_THREADS
+  errand = next_errand(is_done);
   Py_END_ALLOW_THREADS
   return Py_BuildValue("iO", errand, errand && clerk.subject ? clerk.subject : Py_None);
 }
@@ -99,7 +103,8 @@ PyObject* set_bound(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "KL|O", &number, &nbytes, &ignored)) return nullptr;
   const uint64_t address = 1ULL << 63 | number;  // No real block lies up there.
   std::lock_guard held(lock);
-  if (is_recording) nbytes ? void(add_block(kOlder, address, {nbytes}, {}, kBound)) : drop_block(address);
+  if (is_recording)
+    nbytes ? void(add_block(kOlder, address, {nbytes}, {}, kBound)) : drop_block(address);
   Py_RETURN_NONE;
 }
 
@@ -112,7 +117,8 @@ PyObject* declare(PyObject*, PyObject* args) {
   for (Py_ssize_t at = 0; is_recording && at < PyList_GET_SIZE(entries); ++at) {
     PyObject* object;
     Site site;
-    if (!PyArg_ParseTuple(PyList_GET_ITEM(entries, at), "Oi", &object, &site.module)) return nullptr;
+    if (!PyArg_ParseTuple(PyList_GET_ITEM(entries, at), "Oi", &object, &site.module))
+      return nullptr;
     const auto* tensor = tensor_in(object);
     if (!tensor) continue;
     std::lock_guard held(lock);
@@ -127,6 +133,23 @@ PyObject* declare(PyObject*, PyObject* args) {
     });
   }
   Py_RETURN_NONE;
+}
+
+PyObject* pick(PyObject*, PyObject* args) {
+  PyObject *objects, *kinds;
+  if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &objects, &PySet_Type, &kinds)) return nullptr;
+  PyObject* found = PyList_New(0);
+  const Py_ssize_t count = PyList_GET_SIZE(objects);
+  for (Py_ssize_t at = 0; at < count; ++at) {
+    __builtin_prefetch(PyList_GET_ITEM(objects, std::min(at + 16, count - 1)));
+    PyObject* object = PyList_GET_ITEM(objects, at);
+    PyTypeObject* kind = Py_TYPE(object);
+    if (!PyType_HasFeature(kind, Py_TPFLAGS_HEAPTYPE)) continue;
+    const int is_wanted = PySet_Contains(kinds, reinterpret_cast<PyObject*>(kind));
+    if (is_wanted < 0) PyErr_Clear();  // A class that cannot be hashed.
+    if (is_wanted > 0) PyList_Append(found, object);
+  }
+  return found;
 }
 
 PyObject* watch_cuda(PyObject*, PyObject* count) {
@@ -160,18 +183,18 @@ PyObject* on_collection(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {
-    {"start", start, METH_VARARGS},
-    {"stop", stop, METH_NOARGS},
-    {"wait_for_errand", wait_for_errand, METH_O},
-    {"ask_clerk", ask_clerk, METH_VARARGS},
-    {"take", take, METH_NOARGS},
-    {"set_bound", set_bound, METH_VARARGS},
-    {"declare", declare, METH_VARARGS},
-    {"watch_cuda", watch_cuda, METH_O},
-    {"cuda_ran_out", cuda_ran_out, METH_VARARGS},
-    {"on_collection", on_collection, METH_VARARGS},
-    {}};
+PyMethodDef functions[] = {{"start", start, METH_VARARGS},
+                           {"stop", stop, METH_NOARGS},
+                           {"wait_for_errand", wait_for_errand, METH_O},
+                           {"ask_clerk", ask_clerk, METH_VARARGS},
+                           {"take", take, METH_NOARGS},
+                           {"set_bound", set_bound, METH_VARARGS},
+                           {"declare", declare, METH_VARARGS},
+                           {"pick", pick, METH_VARARGS},
+                           {"watch_cuda", watch_cuda, METH_O},
+                           {"cuda_ran_out", cuda_ran_out, METH_VARARGS},
+                           {"on_collection", on_collection, METH_VARARGS},
+                           {}};
 
 PyModuleDef definition{PyModuleDef_HEAD_INIT, "memfit_probe", nullptr, -1, functions};
 

@@ -1,31 +1,17 @@
-"""What several verbs share."""
+"""Reading files and printing results, for several verbs."""
 
 import contextlib
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-
+from memfit.collector import without_collector
 from memfit.errors import UsageError
 
 if TYPE_CHECKING:
     from memfit.timeline.log import Log
     from memfit.timeline.timeline import Timeline
-
-File = Annotated[
-    Path,
-    typer.Argument(
-        readable=False,
-        help="A recording, CUDA snapshot, profiler trace or timeline, or a folder of ranks.",
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-DeviceName = Annotated[
-    str | None,
-    typer.Option("--device", help="As `memfit show` names it.", show_default="the fullest GPU"),
-]
 
 
 @contextlib.contextmanager
@@ -58,3 +44,11 @@ def read_device(path: Path, name: str | None) -> "Timeline":
 
 def emit(result: dict[str, Any], as_json: bool, describe: Callable[[Any], str]) -> None:
     print(json.dumps(result, indent=2) if as_json else describe(result))
+
+
+def show_file(path: Path, as_json: bool) -> None:
+    with without_collector():
+        from memfit.recording import Recording
+        from memfit.report.text import describe
+
+        emit(Recording(read(path)).summary(), as_json, describe)
