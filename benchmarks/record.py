@@ -78,7 +78,7 @@ def own_memory():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MAKERS), help=", ".join(MAKERS))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--steps", type=int, default=2, help="in each recording")
     args = parser.parse_args()
     torch.set_num_threads(1)

@@ -48,6 +48,7 @@ BAD = {
     "cut timeline": (lambda: json.dumps(RAW).encode()[:-9], "cut off"),
     "picture": (lambda: b"<html><img src='data:image/png;base64,iVBO'></html>", "only a picture"),
     "no events": (lambda: b'{"traceEvents": [{"name": "aten::mm"}]}', "profile_memory=True"),
+    "odd event": (lambda: TRACE.replace(b'"Bytes": ', b'"Bytes": [], "b": ', 1), "$.args.Bytes"),
     "other JSON": (lambda: b'{"hidden_size": 3}', "no trace"),
     "empty timeline": (lambda: b"[[], []]", "empty timeline"),
     "checkpoint": (lambda: b"PK\x03\x04data.pkl", "torch.save"),

@@ -56,7 +56,7 @@ def test_a_program_runs_as_under_python_and_its_status_is_passed_on(command, pro
         """
         import os, sys
         print("torch" in sys.modules, __name__, sys.argv[1:], sys.path[0] == os.getcwd())
-        print(os.path.basename(sys.argv[0]), os.path.basename(__file__))
+        print(sys.argv[0], __file__, sys.modules["__main__"].__dict__ is globals())
         """,
         LOOP,
         "step(); step(); os.mkdir(sys.argv[2]); os.chdir(sys.argv[2]); sys.exit(7)",
@@ -76,7 +76,7 @@ def test_running_out_prints_the_traceback_and_then_the_post_mortem(command, tmp_
     done = command("run", *options, "train.py", script=[LOOP, "step(); step(3000)"])
     traceback, post_mortem = done.stderr.split("memfit: out of memory on cpu, in step 2")
     assert done.returncode == 1
-    assert traceback.startswith('Traceback (most recent call last):\n  File "train.py"')
+    assert traceback.startswith(f'Traceback (most recent call last):\n  File "{tmp_path}/train.py"')
     assert "torch.OutOfMemoryError" in traceback
     assert "train.py:6" in post_mortem
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO, TypeVar
 
 import msgspec
@@ -57,8 +57,8 @@ class JsonStream:
             self._expect(":")
             yield str(key)
 
-    def batches(self, kind: type[T]) -> Iterator[list[T]]:
-        """Of an array of objects. Those that are no `kind` are left out."""
+    def batches(self, kind: type[T], matters: Callable[[Any], bool]) -> Iterator[list[T]]:
+        """Of an array of objects. One that is no `kind` is left out, unless it `matters`."""
         self._expect("[")
         decoder = msgspec.json.Decoder(list[kind], strict=False)  # type: ignore[valid-type]
         slow_count = 0
@@ -69,10 +69,12 @@ class JsonStream:
                 yield batch
                 continue
             slow_count = slow_count - 1 if slow_count else 1000
+            value = self.value()
             try:
-                yield [msgspec.convert(self.value(), kind, strict=False)]
+                yield [msgspec.convert(value, kind, strict=False)]
             except msgspec.ValidationError:
-                continue
+                if matters(value):
+                    raise
 
     def _whole_objects(self, decoder: Any) -> Any:
         """All up to a likely gap between two objects. If that is none, they will not parse."""

@@ -25,6 +25,7 @@ Opener = Callable[[], AbstractContextManager[TextIO]]
 
 _DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "cuda", 12: "xpu", 13: "mps", 20: "privateuseone"}
 _CATEGORIES = {category.key: category for category in Category}
+_NAMES = ("[memory]", "[OutOfMemory]")
 _FACTS = ("deviceProperties", "distributedInfo", "segments", "device_traces", "allocator_settings")
 
 
@@ -57,7 +58,7 @@ def read_trace(opened: Opener) -> Log:
     kinds: dict[str, int] = {}
     parts = [np.zeros(0, MEMORY_EVENT)]
     for batch in _batches(opened, facts):
-        found = [it for it in batch if it.name in ("[memory]", "[OutOfMemory]") and it.args]
+        found = [it for it in batch if it.name in _NAMES and it.args]
         if rows := [_row(it, threads, kinds) for it in found if it.args.nbytes]:  # type: ignore[union-attr]
             parts.append(np.array(rows, MEMORY_EVENT))
     memory = np.concatenate(parts)
@@ -109,15 +110,19 @@ def _batches(opened: Opener, facts: dict[str, Any]) -> Iterator[list[Event]]:
         stream = JsonStream(file)
         if stream.peek() == "[":
             facts["traceEvents"] = True
-            yield from stream.batches(Event)
+            yield from stream.batches(Event, _is_of_memory)
             return
         for key in stream.keys():  # noqa: SIM118
             if key == "traceEvents":
                 facts[key] = True
-                yield from stream.batches(Event)
+                yield from stream.batches(Event, _is_of_memory)
             else:
                 value = stream.value()
                 facts |= {key: value} if key in _FACTS else {}
+
+
+def _is_of_memory(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("name") in _NAMES
 
 
 def _row(

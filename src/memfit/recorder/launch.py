@@ -4,6 +4,7 @@ Waiting for that import lets the program set its environment first, as many do.
 """
 
 import atexit
+import builtins
 import importlib.machinery
 import importlib.util
 import os
@@ -28,15 +29,17 @@ class Launch:
     """All that can be checked is checked before the program starts."""
 
     def __init__(self, program: Sequence[str], is_module: bool, make: Callable[[], Recorder]):
-        self._target, self._is_module = program[0], is_module
+        self._target, self._run = program[0], _run_package
         sys.argv = list(program)
         if not sys.flags.safe_path:
             del sys.path[0]
         if is_module:
             sys.path.insert(0, os.getcwd())
             _check_module(self._target)
+            self._run = _run_module
         elif _is_plain_script(Path(self._target)):
             sys.path.insert(0, str(Path(self._target).resolve().parent))
+            self._run = _run_script
         self._recorder = make()
         assert self._recorder.path is not None
         self._shown_path = self._recorder.path
@@ -53,17 +56,14 @@ class Launch:
         _after_import("torch", self._start)
         atexit.register(self._finish)  # First in, so that it comes after the program's threads.
         try:
-            if self._is_module:
-                scope = runpy.run_module(self._target, run_name="__main__", alter_sys=True)
-            else:
-                scope = runpy.run_path(self._target, run_name="__main__")
+            # What the program holds at its end is still there to be counted.
+            self._scope = self._run(self._target)
         except SystemExit:
             raise
         except BaseException as error:
             self._post_mortem = self._recorder.stop(error)
             _hide_our_frames()
             raise
-        self._scope = scope  # What the program holds at its end is still there to be counted.
 
     def _start(self) -> None:
         self._recording = self._recorder.start()
@@ -82,6 +82,25 @@ class Launch:
             print(
                 f"memfit: peak {peak}. See it with: memfit show {self._shown_path}", file=sys.stderr
             )
+
+
+def _run_script(target: str) -> object:
+    """`runpy` would make `__file__` equal `sys.argv[0]`, and take `__main__` back too soon."""
+    path, module = os.path.abspath(target), ModuleType("__main__")
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    vars(module).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
+    code = compile(loader.get_data(path), path, "exec", dont_inherit=True)
+    sys.modules["__main__"] = module
+    exec(code, vars(module))
+    return module
+
+
+def _run_module(target: str) -> object:
+    return runpy.run_module(target, run_name="__main__", alter_sys=True)
+
+
+def _run_package(target: str) -> object:
+    return runpy.run_path(target, run_name="__main__")
 
 
 def _is_plain_script(path: Path) -> bool:
@@ -137,8 +156,7 @@ def _hide_our_frames() -> None:
     def show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         while trace and trace.tb_frame.f_globals is not globals():
             trace = trace.tb_next
-        trace = trace and trace.tb_next
-        while trace and trace.tb_frame.f_globals is vars(runpy):
+        while trace and trace.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
             trace = trace.tb_next
         hook(kind, error.with_traceback(trace), trace)
 
