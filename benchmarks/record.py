@@ -1,7 +1,9 @@
 """What recording and saving cost, beside PyTorch's two ways to see a step's memory."""
 
 import argparse
+import ctypes
 import gc
+import platform
 import tempfile
 import warnings
 from pathlib import Path
@@ -75,15 +77,24 @@ def own_memory():
     print(f"Resident memory from step 100 to 1,000: {growth_bytes / 1024:+.0f} KiB\n")
 
 
+def keep_freed_memory():
+    """As a GPU's allocator does. Whether glibc trims its heap hangs on any small change."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(most_mappings, 0)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MAKERS), help=", ".join(MAKERS))
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--steps", type=int, default=2, help="in each recording")
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     own_memory()
+    keep_freed_memory()
     print("| Model | Steps | memfit | `export_memory_timeline` | `MemTracker` | File |")
     print("|---|---|---|---|---|---|")
     for name in args.models:

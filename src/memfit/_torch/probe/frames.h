@@ -6,6 +6,7 @@
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <Python.h>
+#include <c10/util/SmallVector.h>
 
 #include <memory>
 
@@ -46,6 +47,8 @@ struct Stacks {
   Owned new_links{PyList_New(0)};
   std::unordered_map<PyObject*, std::pair<Owned, Role>> roles;
   std::unordered_map<Link, int32_t, HashBytes> links;
+  // By depth. Most of a stack is as it was at the operator before, which has emptied the caches.
+  std::array<std::pair<Link, int32_t>, 128> latest{};
 };
 
 inline Stacks* stacks = nullptr;
@@ -162,9 +165,8 @@ struct Walked {
 };
 
 // From the innermost frame to the outermost, or to where the running backward pass began.
-inline std::vector<Walked> walk() {
-  std::vector<Walked> frames;
-  frames.reserve(64);
+inline c10::SmallVector<Walked, 128> walk() {
+  c10::SmallVector<Walked, 128> frames;
   Owned frame(Py_XNewRef(reinterpret_cast<PyObject*>(PyEval_GetFrame())));
   while (frame) {
     const Owned code(reinterpret_cast<PyObject*>(PyFrame_GetCode(as_frame(frame))));
@@ -177,9 +179,12 @@ inline std::vector<Walked> walk() {
   return frames;
 }
 
-inline int32_t link(int32_t parent, const Walked& at) {
+inline int32_t link(int32_t parent, const Walked& at, size_t depth) {
   const Link key{at.code, parent, PyFrame_GetLasti(as_frame(at.frame))};
-  if (auto known = stacks->links.find(key); known != stacks->links.end()) return known->second;
+  auto& latest = stacks->latest[depth % stacks->latest.size()];
+  if (latest.first == key) return latest.second;
+  if (auto known = stacks->links.find(key); known != stacks->links.end())
+    return (latest = *known).second;
   const auto* code = reinterpret_cast<PyCodeObject*>(at.code);
   const int line = PyFrame_GetLineNumber(as_frame(at.frame));
   const Owned entry(Py_BuildValue("iOiO", parent, code->co_filename, line, code->co_name));
@@ -208,7 +213,7 @@ inline Place read_frames() {
   for (size_t left = frames.size(); left--;) {
     const Walked& at = frames[left];
     const size_t known_links = stacks->links.size();
-    site.stack = link(site.stack, at);
+    site.stack = link(site.stack, at, frames.size() - left);
     is_compiled_optimizer |= at.role == kCompiledCall && (site.flags & kInOptimizer);
     if ((at.role == kModuleCall || at.role == kCompiledCall) && !is_compiled_optimizer) {
       if (at.role == kCompiledCall || !place.is_in_module)
