@@ -19,6 +19,7 @@ from memfit.recorder.names import Names, has_state
 from memfit.runtime.census import with_subclasses
 from memfit.timeline.log import Category, Kind
 
+_TRIES_FOR_GRADIENTS = 20
 _FREE_SEARCHES = 4
 _SEARCH_SHARE = 0.02
 """Of the run's time, for a program that makes new modules all the time."""
@@ -60,7 +61,7 @@ class Inventory:
         nodes = [tensor.grad_fn for tensor in tensors]
         detached = [(tensor, 0) for tensor, node in zip(tensors, nodes, strict=True) if not node]
         if found_as is Kind.OLDER:
-            self._tell(((tensor.grad, 0) for tensor, _ in detached), None, 0, found_as)
+            self._tell(self._gradients(detached), None, 0, found_as)
             results = [tensor for tensor, node in zip(tensors, nodes, strict=True) if node]
             saved = [(tensor, 0) for tensor in (*results, *landmarks.saved_tensors(nodes))]
             self._tell(saved, Kind.HINT, Category.ACTIVATION, found_as)
@@ -111,7 +112,7 @@ class Inventory:
                 label = parameters.get(id(parameter), (None, 0))[1]
                 state += [(tensor, label) for tensor in _tensors_in(own)]
         buffers = ((buffer, label) for module, label in modules for buffer in own_buffers(module))
-        gradients = ((it.grad, label) for it, label in parameters.values() if it.is_leaf)
+        gradients = self._gradients([it for it in parameters.values() if it[0].is_leaf])
         self._tell(parameters.values(), Kind.DECLARE, Category.PARAMETER)
         self._tell(buffers, Kind.DECLARE, Category.BUFFER)
         self._tell(gradients, Kind.DECLARE, Category.GRADIENT)
@@ -119,6 +120,13 @@ class Inventory:
 
     def declare_recomputed(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tell(((tensor, 0) for tensor in tensors), Kind.DECLARE, Category.RECOMPUTED)
+
+    def _gradients(self, leaves: list[tuple[Any, int]]) -> Labelled:
+        for _ in range(_TRIES_FOR_GRADIENTS):
+            if (found := self._probe.gradients([leaf for leaf, _ in leaves])) is not None:
+                return zip(found, (label for _, label in leaves), strict=True)
+            time.sleep(0.001)
+        return ()
 
     def _modules(self) -> list[tuple[nn.Module, int]]:
         return [(module, label) for module, label in self._names.alive(nn.Module) if label]

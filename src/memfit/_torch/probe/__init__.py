@@ -49,6 +49,9 @@ class Probe(Protocol):
     def pick(self, objects: list[Any], kinds: set[type]) -> list[Any]:
         """The objects of these Python classes, several times as fast as Python finds them."""
 
+    def gradients(self, leaves: list[Any]) -> list[Any] | None:
+        """Each `.grad`, or None while another thread may be dropping one."""
+
     def watch_cuda(self, device_count: int) -> None: ...
 
     def cuda_ran_out(self, index: int, nbytes: int, total: int, free: int) -> None: ...

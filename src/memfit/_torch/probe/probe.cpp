@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "allocator.h"
+#include "opcode.h"
 
 namespace memfit {
 namespace {
@@ -152,6 +153,32 @@ PyObject* pick(PyObject*, PyObject* args) {
   return found;
 }
 
+// `tensor.grad = None` lets go of the GIL while `grad` still points to the dying tensor.
+bool is_anyone_setting_an_attribute() {
+  PyThreadState* own = PyThreadState_Get();
+  PyThreadState* other = PyInterpreterState_ThreadHead(PyThreadState_GetInterpreter(own));
+  for (; other; other = PyThreadState_Next(other)) {
+    const Owned frame(reinterpret_cast<PyObject*>(PyThreadState_GetFrame(other)));
+    if (!frame || PyFrame_GetLasti(as_frame(frame)) < 0) continue;
+    const Owned code(reinterpret_cast<PyObject*>(PyFrame_GetCode(as_frame(frame))));
+    const Owned bytes(PyCode_GetCode(reinterpret_cast<PyCodeObject*>(code.get())));
+    const uint8_t opcode = PyBytes_AS_STRING(bytes.get())[PyFrame_GetLasti(as_frame(frame))];
+    if (opcode == STORE_ATTR || opcode == DELETE_ATTR) return true;
+  }
+  return false;
+}
+
+PyObject* gradients(PyObject*, PyObject* leaves) {
+  if (is_anyone_setting_an_attribute()) Py_RETURN_NONE;
+  const Owned name(PyUnicode_InternFromString("grad"));
+  PyObject* found = PyList_New(PyList_Size(leaves));
+  for (Py_ssize_t at = 0; found && at < PyList_GET_SIZE(found); ++at) {
+    Owned gradient = or_nothing(PyObject_GenericGetAttr(PyList_GET_ITEM(leaves, at), name.get()));
+    PyList_SET_ITEM(found, at, gradient ? gradient.release() : Py_NewRef(Py_None));
+  }
+  return found;
+}
+
 PyObject* watch_cuda(PyObject*, PyObject* count) {
   auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(c10::kCUDA));
   const long devices = allocator && allocator->initialized() ? PyLong_AsLong(count) : 0;
@@ -191,6 +218,7 @@ PyMethodDef functions[] = {{"start", start, METH_VARARGS},
                            {"set_bound", set_bound, METH_VARARGS},
                            {"declare", declare, METH_VARARGS},
                            {"pick", pick, METH_VARARGS},
+    {"gradients", gradients, METH_O},
                            {"watch_cuda", watch_cuda, METH_O},
                            {"cuda_ran_out", cuda_ran_out, METH_VARARGS},
                            {"on_collection", on_collection, METH_VARARGS},
