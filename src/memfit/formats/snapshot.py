@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from memfit.allocator.model import SMALL_SEGMENT
 from memfit.timeline.blocks import match
 from memfit.timeline.inference import site_of
 from memfit.timeline.log import (
+    CATEGORY_BY_KEY,
     EVENT,
     EXPANDABLE,
     SMALL_POOL,
     STREAM_BITS,
     UNTOLD,
-    Category,
     Device,
     Frame,
     Kind,
@@ -41,11 +42,9 @@ _KINDS = {
     "segment_free": Kind.RELEASE,
     "segment_unmap": Kind.RELEASE,
 }
-_CATEGORIES = {category.key: category for category in Category}
 _COMMON_POOL = (0, 0)
 _DEEPEST_STACK = 1000
 _STACKS_REMEMBERED = 50_000
-_SMALL_SEGMENT = 2 * 2**20
 
 
 class Window(NamedTuple):
@@ -146,7 +145,7 @@ class HistoryReader:
             events["site"][at] = self._site(entries[at])
         for at in np.flatnonzero(is_of_segment(events)).tolist():
             is_paged = entries[at]["action"].endswith("map")
-            flags = EXPANDABLE * is_paged | SMALL_POOL * (entries[at]["size"] == _SMALL_SEGMENT)
+            flags = EXPANDABLE * is_paged | SMALL_POOL * (entries[at]["size"] == SMALL_SEGMENT)
             events["detail"][at] = self._stream(entries[at]) | flags
         return events
 
@@ -185,8 +184,8 @@ class HistoryReader:
             if len(self._by_identity) > _STACKS_REMEMBERED:
                 self._by_identity, self._frames = {}, {}
             site = site_of([self._frames.get(id(it)) or self._frame(it) for it in reversed(frames)])
-            if category in _CATEGORIES:
-                site = site._replace(category=_CATEGORIES[category])
+            if category in CATEGORY_BY_KEY:
+                site = site._replace(category=CATEGORY_BY_KEY[category])
             number = self._by_identity[key] = self._sites.number(site)
         return number
 

@@ -19,12 +19,11 @@ from memfit.formats.json_stream import MOST_VALUE_CHARACTERS, JsonStream
 from memfit.formats.trace_blocks import MEMORY_EVENT, Books
 from memfit.formats.trace_sites import Calls
 from memfit.timeline.inference import with_passes
-from memfit.timeline.log import About, Category, Device, Log, Sites
+from memfit.timeline.log import CATEGORY_BY_KEY, About, Device, Log, Sites
 
 Opener = Callable[[], AbstractContextManager[TextIO]]
 
 _DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "cuda", 12: "xpu", 13: "mps", 20: "privateuseone"}
-_CATEGORIES = {category.key: category for category in Category}
 _NAMES = ("[memory]", "[OutOfMemory]")
 _FACTS = ("deviceProperties", "distributedInfo", "segments", "device_traces", "allocator_settings")
 
@@ -135,7 +134,7 @@ def _row(
     device = kinds.setdefault(name, len(kinds))
     thread = threads.setdefault((str(event.pid), str(event.tid)), len(threads))
     sizes = args.nbytes or 0, args.total, args.reserved
-    flags = event.name != "[memory]", _CATEGORIES.get(args.category, 0)
+    flags = event.name != "[memory]", CATEGORY_BY_KEY.get(args.category, 0)
     return _ns(event.ts), args.address % 2**64, *sizes, thread, 0, device, *flags
 
 

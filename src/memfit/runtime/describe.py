@@ -1,6 +1,5 @@
 """Turns a fitted model's latest choice into a `Plan`."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -15,6 +14,7 @@ from memfit.runtime.pilot import Latest, Pilot, lean_resume, turn_bytes
 from memfit.runtime.scheduler import Problem
 from memfit.runtime.trace import StretchCall
 from memfit.sizes import format_size
+from memfit.timeline.owners import any_layer
 
 
 class ModuleNames:
@@ -29,7 +29,7 @@ class ModuleNames:
         )
         if name is None and op.modules:
             return op.modules[-1][1]
-        path = re.sub(r"(?<![^.])\d+(?![^.])", "*", name or "the top level")
+        path = any_layer(name or "the top level")
         return f"{path} ({kind})" if path.endswith("*") else path
 
 

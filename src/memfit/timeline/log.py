@@ -30,6 +30,9 @@ class Category(enum.IntEnum):
         return self.name.lower()
 
 
+CATEGORY_BY_KEY = {category.key: category for category in Category}
+
+
 class Kind(enum.IntEnum):
     ALLOCATE = 1
     """`detail` numbers the stream."""
