@@ -6,42 +6,17 @@ import itertools
 
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
+from support.graphs import branches, chain, graphs, layers, seeded
 
 from memfit.errors import InvalidScheduleError
+from memfit.planner import exact
+from memfit.planner.bound import least_extra_seconds
 from memfit.planner.frontier import Frontier
 from memfit.planner.graph import Graph, Operator, Rerun, Schedule
+from memfit.planner.repeats import distinct_operators, repeats_of
+from memfit.planner.search import search
+from memfit.planner.tables import tables_of
 from memfit.planner.verify import verify
-
-seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
-
-
-@st.composite
-def graphs(draw, most_operators):
-    """A forward pass, and a backward pass that reads it in reverse."""
-    sizes, operators = [], []
-    count = draw(st.integers(2, most_operators // 2))
-    for index in range(2 * count):
-        inputs = set(operators[-1].outputs[:1] if operators else ())
-        if index >= count:
-            inputs.add(draw(st.sampled_from(operators[2 * count - 1 - index].outputs)))
-        if sizes:
-            inputs |= draw(st.sets(st.integers(0, len(sizes) - 1), max_size=1))
-        outputs = tuple(range(len(sizes), len(sizes) + draw(st.sampled_from([1, 1, 1, 2]))))
-        sizes += [draw(st.sampled_from([1, 4, 4, 8, 20])) for _ in outputs]
-        alike = [s for s in sorted(inputs) if sizes[s] == sizes[outputs[0]]]
-        operators.append(
-            Operator(
-                name=f"op{index}",
-                inputs=tuple(sorted(inputs)),
-                outputs=outputs,
-                cost_seconds=draw(st.integers(1, 9)),
-                workspace_bytes=draw(st.sampled_from([0, 0, 5])),
-                rerun=draw(st.sampled_from([Rerun.FREELY] * 5 + list(Rerun))),
-                overwrites=tuple(alike) if draw(st.booleans()) else (),
-            )
-        )
-    return Graph(tuple(sizes), tuple(operators))
 
 
 def cheapest_extra_seconds(graph, budget_bytes):
@@ -75,7 +50,7 @@ def cheapest_extra_seconds(graph, budget_bytes):
 
 
 @seeded
-@given(graphs(60))
+@given(graphs(60, has_parts=True))
 def test_every_threshold_has_a_valid_schedule_within_it(graph):
     frontier = Frontier(graph)
     points = frontier.points()
@@ -88,35 +63,87 @@ def test_every_threshold_has_a_valid_schedule_within_it(graph):
         assert higher.extra_seconds < lower.extra_seconds
     assert points[0].extra_seconds == 0
     assert frontier.schedule(points[-1].peak_bytes - 1) is None
-    assert Frontier(graph).points() == points
 
 
-@settings(seeded, max_examples=120)
+def test_equal_graphs_give_equal_schedules():
+    one, other = (search(graph, tables_of(graph)) for graph in (layers(4), layers(4)))
+    assert len(one) > 10
+    assert [it.order.tolist() for it in one] == [it.order.tolist() for it in other]
+
+
+def test_more_budget_never_gives_a_slower_schedule():
+    frontier = Frontier(layers(6))
+    budgets = range(frontier.leanest().peak_bytes, frontier.unfitted_bytes + 5, 5)
+    seconds = [frontier.schedule(budget).extra_seconds for budget in budgets]
+    assert seconds == sorted(seconds, reverse=True)
+    assert seconds[0] > seconds[-1] == 0
+
+
+@settings(seeded, max_examples=60)
 @given(graphs(8))
-def test_no_schedule_is_cheaper_than_brute_force(graph):
-    for point in Frontier(graph).points():
-        best = cheapest_extra_seconds(graph, point.peak_bytes)
-        assert best is not None
-        assert point.extra_seconds >= best
+def test_the_exact_solver_agrees_with_brute_force(graph):
+    points = Frontier(graph, "exact").points()
+    for point, lower in zip(points, [*points[1:], None], strict=True):
+        assert cheapest_extra_seconds(graph, point.peak_bytes) == point.extra_seconds
+        below = cheapest_extra_seconds(graph, point.peak_bytes - 1)
+        assert below == (lower and lower.extra_seconds)
 
 
-def chain(length, size=10):
-    forward = [Operator(f"f{k}", (k - 1,) if k else (), (k,), 1.0) for k in range(length)]
-    backward = [
-        Operator(
-            f"b{k}", tuple({length + k - 1, length - 1 - k}), (length + k,), 2.0, rerun=Rerun.NEVER
-        )
-        for k in range(length)
-    ]
-    return Graph((size,) * 2 * length, (*forward, *backward))
+def test_the_optimum_lies_between_the_bound_and_the_search_which_mostly_finds_it():
+    outcomes = []
+
+    @settings(seeded, max_examples=60)
+    @given(graphs(16, has_parts=True))
+    def compare(graph):
+        best, found = Frontier(graph, "exact"), Frontier(graph)
+        for point in best.points()[1:]:
+            assert best.schedule(point.peak_bytes).extra_seconds == point.extra_seconds
+            assert least_extra_seconds(tables_of(graph), point.peak_bytes) <= point.extra_seconds
+            schedule = found.schedule(point.peak_bytes)
+            assert schedule is None or schedule.extra_seconds >= point.extra_seconds
+            outcomes.append(bool(schedule) and schedule.extra_seconds == point.extra_seconds)
+
+    compare()
+    assert len(outcomes) > 50
+    assert sum(outcomes) > 0.75 * len(outcomes)
 
 
-def test_a_short_chain_is_planned_as_brute_force_plans_it():
-    graph = chain(5)
-    points = Frontier(graph).points()
+def test_the_exact_solver_gives_up_on_a_large_graph_and_says_what_to_use(monkeypatch):
+    monkeypatch.setattr(exact, "MOST_STATES", 10_000)
+    with pytest.raises(ValueError, match=r'261 operators.*solver="anneal"'):
+        Frontier(layers(10), "exact").leanest()
+
+
+def test_a_short_chain_is_planned_as_well_as_it_can_be():
+    points = Frontier(chain(5)).points()
     assert [point.peak_bytes for point in points] == [60, 50, 40, 30]
-    for point in points:
-        assert point.extra_seconds == cheapest_extra_seconds(graph, point.peak_bytes)
+    assert points == Frontier(chain(5), "exact").points()
+
+
+@pytest.mark.parametrize("share", [0.75, 0.5, 0.3])
+def test_a_deep_model_is_planned_close_to_its_bound(share):
+    frontier = Frontier(layers(40))
+    budget = int(share * frontier.unfitted_bytes)
+    least = frontier.least_extra_seconds(budget)
+    assert 0 < least <= frontier.schedule(budget).extra_seconds < 1.15 * least
+
+
+def test_a_better_order_is_found_before_anything_is_recomputed():
+    schedule = Frontier(branches(12)).schedule(113)
+    assert schedule.extra_seconds == 0
+    assert schedule.order[1:3] == (1, 13)
+
+
+def test_operators_keep_their_order_where_moving_them_gains_nothing():
+    frontier = Frontier(layers(6))
+    order = frontier.schedule(frontier.unfitted_bytes // 2).order
+    assert list(dict.fromkeys(order)) == sorted(set(order))
+
+
+def test_repeated_blocks_count_once():
+    few, many = (repeats_of(layers(count)) for count in (6, 60))
+    assert distinct_operators(many) == distinct_operators(few) < 3 * 2 * 13
+    assert set(many.twins["period"]) == {0, 13}
 
 
 def test_a_value_is_recomputed_more_than_once_where_that_is_needed():
@@ -140,6 +167,16 @@ def test_the_verifier_refuses(change, complaint):
     assert len(verify(chain(2), good)) == 4
     with pytest.raises(InvalidScheduleError, match=complaint):
         verify(chain(2), dataclasses.replace(good, **change))
+
+
+def test_the_verifier_refuses_a_run_in_another_program():
+    first, second, *backward = chain(2).operators
+    graph = Graph(
+        (10,) * 4,
+        (first, second, backward[0], dataclasses.replace(backward[1], part=1)),
+    )
+    with pytest.raises(InvalidScheduleError, match="f0 outside its part"):
+        verify(graph, Schedule((0, 1, 2, 0, 3), 30, 1.0))
 
 
 @pytest.mark.parametrize(

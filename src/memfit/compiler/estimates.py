@@ -4,6 +4,7 @@ Times are a roofline on nominal rates: a plan depends only on their ratios. Work
 stand in where an operator cannot be run within the budget, so they must err high.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,17 +20,34 @@ class _Rates(NamedTuple):
     flops: float
     half_flops: float
     bytes_per_second: float
-    draws: float
-    special_functions: float
     launch_seconds: float
 
 
-_CPU_CORE = _Rates(8e10, 8e10, 3e10, 1.5e8, 1.5e9, 5e-6)
-_ACCELERATOR = _Rates(4e13, 3e14, 1.5e12, 2e11, 1e12, 5e-6)
+_CPU_CORE = _Rates(9.5e10, 9.5e10, 1.1e10, 1e-5)
+_ACCELERATOR = _Rates(4e13, 3e14, 1.5e12, 5e-6)
 
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_int_mm"})
-_SPECIAL = ("exp", "log", "softmax", "tanh", "gelu", "silu", "sigmoid", "erf", "sin", "cos")
-_WINDOWED = ("batch_norm", "pool", "upsample", "index")
+_CPU_NANOSECONDS = {
+    "batch_norm_backward": 0.7,
+    "batch_norm": 3.7,
+    "group_norm_backward": 1.5,
+    "_norm": 0.8,
+    "max_pool2d_with_indices_backward": 0.5,
+    "max_pool": 12.0,
+    "pool": 6.0,
+    "upsample": 4.0,
+    "_safe_softmax": 4.0,
+    "softmax_backward": 0.3,
+    "softmax": 1.2,
+    "apply_mask": 0.8,
+    "index": 1.5,
+    **dict.fromkeys(("exp", "log", "tanh", "gelu", "silu", "sigmoid", "erf", "sin", "cos"), 0.45),
+}
+"""For each element, beyond moving its bytes, by the first word that is in the operator's name."""
+_CPU_DRAW_SECONDS = 1.1e-8
+"""For each element, on one core however many there are."""
+_FUSED_NANOSECONDS = 1.2
+"""The most that generated code takes where PyTorch's kernel is not vectorised."""
 _NO_WORKSPACE = frozenset(
     """_to_copy apply_mask arange cat clone constant_pad_nd copy copy_ empty
     empty_like empty_strided expand_copy fill fill_ full full_like lift_fresh_copy new_empty
@@ -64,18 +82,40 @@ def seconds(op: Op, values: Sequence[Value]) -> float:
     if not layouts:
         return 0.0
     name, largest = name_of(op.target), max(layouts, key=lambda layout: layout.numel)
+    flops, passes, efficiency, drawn = _flops(name, op, outputs), 1, 1.0, 0.0
+    if largest.device.type == "cpu":
+        # oneDNN copies a convolution's operands into blocks of channels and back.
+        passes = 3 if name.startswith("convolution") else 1
+        efficiency = 1.0 if name in _PRODUCTS else 0.68
+        drawn = largest.numel * _CPU_DRAW_SECONDS if op.draws_on and not flops else 0.0
+    nanoseconds = 0.0 if flops else _nanoseconds(name) * largest.numel
+    return drawn + _roofline(layouts * passes, flops / efficiency, nanoseconds)
+
+
+def fused_seconds(ops: Sequence[Op], layouts: Sequence[Layout], values: Sequence[Value]) -> float:
+    """One generated kernel that does all of `ops`, and reads or writes only `layouts`."""
+    nanoseconds = 0.0
+    for op in ops:
+        own = (*(ref.layout for ref in op.refs), *(values[value].layout for value in op.writes))
+        each = min(_nanoseconds(name_of(op.target)), _FUSED_NANOSECONDS)
+        nanoseconds += each * max(layout.numel for layout in own)
+    return _roofline(layouts, 0, nanoseconds)
+
+
+def _roofline(layouts: Sequence[Layout], flops: float, cpu_nanoseconds: float) -> float:
+    largest = max(layouts, key=lambda layout: layout.numel)
     on_cpu = largest.device.type == "cpu"
     rates, cores = (_CPU_CORE, torch.get_num_threads()) if on_cpu else (_ACCELERATOR, 1)
-    moved_bytes = sum(min(layout.dense_bytes, layout.span_bytes) for layout in layouts)
-    flops = _flops(name, op, outputs)
-    total = moved_bytes / rates.bytes_per_second
+    total = sum(min(it.dense_bytes, it.span_bytes) for it in layouts) / rates.bytes_per_second
     total += flops / (rates.half_flops if largest.dtype.itemsize < 4 else rates.flops)
-    if not flops and any(word in name for word in _SPECIAL):
-        total += largest.numel / rates.special_functions
-    if any(word in name for word in _WINDOWED):
-        total += 2 * largest.numel / rates.special_functions
-    drawn = largest.numel / rates.draws if op.draws_on and not flops else 0.0
-    return rates.launch_seconds + total / cores + drawn
+    # On a GPU such kernels take a few passes over their data, at most.
+    total += 1e-9 * cpu_nanoseconds if on_cpu else min(1e-12 * cpu_nanoseconds, total)
+    return rates.launch_seconds + total / cores
+
+
+@functools.cache
+def _nanoseconds(name: str) -> float:
+    return next((each for word, each in _CPU_NANOSECONDS.items() if word in name), 0.0)
 
 
 def _flops(name: str, op: Op, outputs: Sequence[Layout]) -> float:
@@ -94,7 +134,7 @@ def _flops(name: str, op: Op, outputs: Sequence[Layout]) -> float:
         query, key, value = shapes[is_backward : is_backward + 3]
         # Two products, and a softmax worth about 64 operations for each score.
         forward = 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1] + 32)
-        return forward * (2.5 if is_backward else 1)
+        return forward * (2 if is_backward else 1)
     if "_rnn" in name:
         weights = sum(math.prod(shape) for shape in shapes[1:] if len(shape) == 2)
         return 2 * math.prod(shapes[0][:-1]) * weights

@@ -48,7 +48,9 @@ def apply_mask(
     tensor: torch.Tensor, mask: torch.Tensor, keep: float, layout: Layout
 ) -> torch.Tensor:
     """Dropout's arithmetic on the CPU, to the bit."""
-    return layout.empty().copy_(mask).div_(keep).mul_(tensor)
+    # Bytes convert several times as fast as booleans.
+    numbers = mask.view(torch.uint8) if mask.dtype is torch.bool else mask
+    return layout.empty().copy_(numbers).div_(keep).mul_(tensor)
 
 
 def is_foreign(target: Any) -> bool:

@@ -1,25 +1,19 @@
 """The trade between peak memory and extra time, for one graph."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from memfit.planner import search
+from memfit.planner import bound, cache, draft, exact
 from memfit.planner.graph import Graph, Schedule
-from memfit.planner.profile import profile_of, to_arrays
+from memfit.planner.pareto import Found, Pareto, measured
+from memfit.planner.search import Progress, search
+from memfit.planner.tables import tables_of
+from memfit.planner.tidy import tidied
 from memfit.planner.verify import verify
 
-_STEP = 0.004
-"""Each threshold lies at least this share below the one before."""
-_MOST_OVERHEAD = 3.0
-"""The descent ends where recomputation would take this many times the step."""
-_TOP_PRICE = 200.0
-"""No eviction may cost a share of the time that is this many times its share of the peak."""
-
-Progress = Callable[[int], None]
-"""Told the lowest peak so far, in bytes."""
+SOLVERS = ("anneal", "exact")
 
 
 class Point(NamedTuple):
@@ -28,81 +22,77 @@ class Point(NamedTuple):
 
 
 class Frontier:
-    """Schedules by falling peak, found when the first recomputation is asked for.
+    """Schedules by falling peak, found or read from disk when one has to recompute.
 
-    The descent does not depend on the budget. So equal graphs give equal schedules, and more
+    Finding them does not depend on the budget. So equal graphs give equal schedules, and more
     budget never gives a slower one.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self._arrays = to_arrays(graph)
-        self._found: list[tuple[Point, np.ndarray]] = []
-        self._ended = not graph.operators
-        self._add(np.arange(len(graph.operators), dtype=np.int64))
+    def __init__(self, graph: Graph, solver: str = "anneal") -> None:
+        self.graph, self._solver = graph, solver
+        self._tables = tables_of(graph)
+        self._own = measured(self._tables, np.arange(len(graph.operators)))
+        self._found: Pareto | None = None
+        self._verified: dict[Point, Schedule] = {}
 
     @property
     def unfitted_bytes(self) -> int:
         """The peak of the graph's own order."""
-        return self._found[0][0].peak_bytes
+        return self._own.peak_bytes
 
     def schedule(self, budget_bytes: int, progress: Progress | None = None) -> Schedule | None:
         """The cheapest schedule found within the budget, verified; None if there is none."""
         if budget_bytes >= self.unfitted_bytes:
-            return self._verified(0)
-        self._descend(progress)
-        within = [k for k, (point, _) in enumerate(self._found) if point.peak_bytes <= budget_bytes]
-        if not within:
-            return None
-        return self._verified(min(within, key=lambda k: self._found[k][0].extra_seconds))
+            return self._finished(self._own)
+        best = self._solved(progress).within(budget_bytes)
+        return self._finished(best) if best.peak_bytes <= budget_bytes else None
 
     def leanest(self, progress: Progress | None = None) -> Schedule:
-        self._descend(progress)
-        return self._verified(len(self._found) - 1)
+        return self._finished(self._solved(progress).lowest())
 
     def points(self, progress: Progress | None = None) -> list[Point]:
         """Every threshold: the peak falls and the extra time rises."""
-        self._descend(progress)
-        kept: list[Point] = []
-        for point, _ in reversed(self._found):
-            if not kept or point.extra_seconds < kept[-1].extra_seconds:
-                kept.append(point)
-        return kept[::-1]
+        return [Point(*it[:2]) for it in self._solved(progress).by_falling_peak()]
+
+    def least_extra_seconds(self, budget_bytes: int) -> float:
+        """No schedule within the budget can take less."""
+        if budget_bytes >= self.unfitted_bytes:
+            return 0.0
+        best = self._solved(None).within(budget_bytes)
+        if self._solver == "exact" or not best.extra_seconds:
+            return best.extra_seconds
+        return bound.least_extra_seconds(self._tables, budget_bytes)
 
     def offer(self, order: Sequence[int]) -> None:
         """Adds an order found for a similar graph, if it goes lower than the search did."""
-        self._descend(None)
-        array = np.array(order, np.int64)
-        if self._peak_bytes(array) < self._found[-1][0].peak_bytes:
-            self._add(array)
+        found, it = self._solved(None), measured(self._tables, np.array(order))
+        if it.peak_bytes < found.lowest().peak_bytes:
+            found.add(it)
 
-    def _descend(self, progress: Progress | None) -> None:
-        step_seconds = self.graph.cost_seconds
-        while not self._ended:
-            point, order = self._found[-1]
-            level_bytes = math.ceil(point.peak_bytes * (1 - _STEP)) - 1
-            top_price = _TOP_PRICE * step_seconds / max(point.peak_bytes, 1)
-            order = search.lower(self._arrays, order.astype(np.int64), level_bytes, top_price)
-            peak_bytes = self._peak_bytes(order)
-            if peak_bytes >= point.peak_bytes:
-                self._ended = True
-                break
-            self._add(search.relax(self._arrays, order, max(peak_bytes, level_bytes)))
-            too_slow = self._found[-1][0].extra_seconds > _MOST_OVERHEAD * step_seconds
-            self._ended = too_slow or peak_bytes > level_bytes
-            if progress:
-                progress(self._found[-1][0].peak_bytes)
+    def _solved(self, progress: Progress | None) -> Pareto:
+        if self._found is None:
+            g = self._tables
+            path = cache.path_for(g, self._solver)
+            orders = cache.read(path) if self.graph.operators else [self._own.order]
+            if orders is None:
+                self._found = Pareto(self._solve(progress))
+                cache.write(path, self._found.by_falling_peak())
+            else:
+                d = draft.new_draft(g, max(map(len, orders)))
+                self._found = Pareto(measured(g, order, d) for order in orders)
+        return self._found
 
-    def _peak_bytes(self, order: np.ndarray) -> int:
-        return int(profile_of(self._arrays, order).memory.max(initial=0))
+    def _solve(self, progress: Progress | None) -> list[Found]:
+        if self._solver == "anneal":
+            return search(self.graph, self._tables, progress)
+        orders = exact.frontier_orders(self.graph)
+        return [self._own, *(measured(self._tables, np.array(order)) for order in orders)]
 
-    def _add(self, order: np.ndarray) -> None:
-        reruns = np.bincount(order, minlength=len(self.graph.operators)) - 1
-        point = Point(self._peak_bytes(order), math.fsum(reruns * self._arrays.cost))
-        self._found.append((point, order.astype(np.int32)))
-
-    def _verified(self, index: int) -> Schedule:
-        point, order = self._found[index]
-        schedule = Schedule(tuple(order.tolist()), *point)
-        verify(self.graph, schedule)
-        return schedule
+    def _finished(self, it: Found) -> Schedule:
+        point = Point(*it[:2])
+        if point not in self._verified:
+            it = it if it is self._own else tidied(self.graph, self._tables, it)
+            schedule = Schedule(tuple(it.order.tolist()), it.peak_bytes, it.extra_seconds)
+            verify(self.graph, schedule)
+            self._verified[point] = schedule
+        return self._verified[point]

@@ -29,6 +29,8 @@ class Operator:
     rerun: Rerun = Rerun.FREELY
     overwrites: tuple[int, ...] = ()
     """Inputs, each the size of the first output, whose memory it takes if one dies here."""
+    part: int = 0
+    """The program that runs it. Only a first run that keeps its place may end a part's turn."""
 
 
 @dataclass(frozen=True)

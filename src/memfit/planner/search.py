@@ -1,271 +1,167 @@
-"""Lowers a schedule's peak one eviction at a time, then takes back what was not needed.
+"""Finds a graph's whole frontier: cuts for a start, then annealing down to the floor and back up.
 
-An eviction picks a copy that is alive but idle at the peak, and rebuilds it just before its next
-reader. The rebuild starts from the copy's own operator and grows backward through the largest
-input that is no longer alive, so it ranges from "keep the inputs instead" to "recompute from the
-last thing that is held anyway". The eviction with the least time per byte wins. Rebuilt copies
-are evicted like any other, which is how recomputation nests.
-
-This is a local search: it finds no proof that its schedule is the cheapest, and it delays
-operators but never moves one forward.
+The levels do not depend on any budget, and effort is counted in steps, not in seconds. So equal
+graphs give equal frontiers. Effort goes by the number of distinct operators, since what is found
+for one block is copied to its repeats, and it goes to the levels that the cuts leave open.
 """
 
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
-from numba import njit
 
-from memfit.planner.profile import (
-    FREELY,
-    NEVER,
-    Arrays,
-    Profile,
-    highest,
-    profile_of,
-    without_idle_runs,
-)
+from memfit.planner import anneal, cuts, draft, moves
+from memfit.planner.graph import Graph, Rerun
+from memfit.planner.pareto import Found, Pareto, measured
+from memfit.planner.repeats import distinct_operators, repeats_of
+from memfit.planner.tables import Tables
 
-_LONGEST_REBUILD = 256
-_LOOKAHEAD = 0.15
-"""An eviction is worth more if it also spans the moments within this share of the peak."""
-_FORCED_EVICTIONS = 24
-"""When every eviction makes a higher peak elsewhere, so many are tried anyway."""
+_STEP, _LEAP, _CUT_SPACING = 0.01, 0.05, 0.03
+"""Shares of the peak between the levels of the walk, of reordering, and of the cuts."""
+_MOST_OVERHEAD = 3.0
+"""The descent ends where recomputation would take this many times the step."""
+_USUAL_OVERHEAD = 0.25
+"""Dearer levels get less effort, since few would choose them."""
+_RETRIES = 6
+_LEAST_WORK = 60_000
+"""For one round: about what it costs to start one."""
+_LARGEST_SIZE = 3000
+"""More distinct operators than this get no more effort."""
+_LONG_GRAPH = 12_000
+"""A longer one has fewer levels, since each costs time by its length."""
 
-
-@njit(cache=True)
-def lower(g: Arrays, order: np.ndarray, goal_bytes: int, top_price: float) -> np.ndarray:
-    """The lowest order found on the way to `goal_bytes`, at up to `top_price` seconds a byte."""
-    p = profile_of(g, order)
-    best, best_bytes = order, highest(p.tree, 0, len(order))
-    forced = 0
-    for _ in range(4 * len(order) + 64):
-        if best_bytes <= goal_bytes:
-            break
-        at, rebuild = _best_eviction(g, order, p, top_price, True)
-        if at < 0 and forced < _FORCED_EVICTIONS:
-            at, rebuild = _best_eviction(g, order, p, top_price, False)
-            forced += 1
-        if at < 0:
-            break
-        order = without_idle_runs(g, _inserted(order, at, rebuild), -1)
-        p = profile_of(g, order)
-        peak_bytes = highest(p.tree, 0, len(order))
-        if peak_bytes < best_bytes:
-            best, best_bytes = order, peak_bytes
-    return best
+Progress = Callable[[int], None]
+"""Told the lowest peak so far, in bytes."""
 
 
-@njit(cache=True)
-def _inserted(order: np.ndarray, at: int, ops: np.ndarray) -> np.ndarray:
-    longer = np.zeros(len(order) + len(ops), np.int64)
-    for k in range(len(order)):
-        longer[k if k < at else k + len(ops)] = order[k]
-    for k in range(len(ops)):
-        longer[at + k] = ops[k]
-    return longer
+class _Recipe(NamedTuple):
+    """Fields of `anneal.ROUND`: work for each operator, and heat against the mean operator."""
+
+    work: int
+    heat_bytes: float
+    heat_seconds: float
+    price_step: float
+    transplant_share: float
+    relieve_share: float
+    keep_share: float
+    rivals: int
 
 
-@njit(cache=True)
-def _best_eviction(
-    g: Arrays, order: np.ndarray, p: Profile, top_price: float, must_fit: bool
-) -> tuple[int, np.ndarray]:
-    """Where to insert which operators; the position is -1 if nothing helps."""
-    n = len(order)
-    peak_bytes = highest(p.tree, 0, n)
-    peak_at = 0
-    while p.memory[peak_at] < peak_bytes:
-        peak_at += 1
-    pressure = np.zeros(n + 1, np.float64)
-    previous = np.zeros(len(p.born), np.int64)
-    following = np.zeros(len(p.born), np.int64)
-    for at in range(n):
-        pressure[at + 1] = pressure[at] + max(0.0, p.memory[at] - (1 - _LOOKAHEAD) * peak_bytes)
-        for k in range(p.first_read[at], p.first_read[at + 1]):
-            if at <= peak_at:
-                previous[p.reads[k]] = at
-            elif following[p.reads[k]] == 0:
-                following[p.reads[k]] = at
+_REORDER = _Recipe(40_000, 3.0, 0.2, 1.05, 0.0, 0.2, 0.3, 0)
+_DESCEND = _Recipe(2000, 1.0, 0.03, 1.4, 0.02, 0.5, 0.8, 24)
+_ASCEND = _Recipe(2000, 0.1, 0.03, 1.3, 0.02, 0.35, 0.6, 24)
 
-    best_at, best_score = -1, np.inf
-    best = np.zeros(0, np.int64)
-    ops = np.zeros(_LONGEST_REBUILD, np.int64)
-    held = np.zeros(len(g.size), np.int64)
-    seen = np.zeros(len(g.size), np.int64)
-    wanted = np.zeros(len(g.size), np.int64)
-    for copy in range(p.first_copy[peak_at]):
-        value, at = p.storage[copy], following[copy]
-        idle_from = max(previous[copy], p.born[copy]) + 1
-        op, size = g.writer[value], g.size[value]
-        if at == 0 or idle_from > peak_at or size == 0 or g.rerun[op] == NEVER:
-            continue
-        reach = 0.02 + (pressure[at] - pressure[idle_from]) / pressure[n]
-        # A run that nothing has read yet is merely delayed.
-        unread = g.rerun[op] == FREELY or p.older[copy] >= 0
-        for sibling in range(p.first_copy[p.born[copy]], p.first_copy[p.born[copy] + 1]):
-            unread = unread and previous[sibling] == 0 and not 0 < following[sibling] < at
-        seconds = -g.cost[op] if unread else 0.0
-        count = holds = 0
-        while count < _LONGEST_REBUILD:
-            seconds += _added_seconds(g, p, op, at, peak_bytes - size)
-            if seconds > min(top_price, best_score * reach) * size:
+
+def search(graph: Graph, g: Tables, progress: Progress | None = None) -> list[Found]:
+    """By falling peak and rising time."""
+    walk = _Walk(graph, g)
+    walk.seed()
+    if _is_wide(graph):
+        walk.reorder()
+    walk.descend(progress)
+    walk.ascend()
+    return walk.found.by_falling_peak()
+
+
+def _is_wide(graph: Graph) -> bool:
+    """Whether so few operators depend on each other that their order decides the peak."""
+    depths: dict[int, int] = {}
+    longest = anchor = 0
+    for op in graph.operators:
+        is_anchored = op.rerun is not Rerun.FREELY
+        depth = 1 + max(anchor * is_anchored, 0, *(depths[storage] for storage in op.inputs))
+        anchor, longest = depth if is_anchored else anchor, max(longest, depth)
+        depths.update(dict.fromkeys(op.outputs, depth))
+    return longest < 0.25 * len(graph.operators)
+
+
+class _Walk:
+    def __init__(self, graph: Graph, g: Tables) -> None:
+        count = len(g.ops)
+        self._g, self._repeats, self._dice = g, repeats_of(graph), moves.new_dice(g)
+        self._draft = draft.new_draft(g, 5 * count + 1000)
+        self._orders = np.zeros((2, len(self._draft.runs)), np.int64)
+        self._step_seconds = graph.cost_seconds or 1.0
+        self._unit_bytes = max(float(g.values["nbytes"].sum()), 1.0) / count
+        self._unit_price = self._step_seconds / count / self._unit_bytes
+        self._price = 1e-4 * self._unit_price
+        size = min(distinct_operators(self._repeats) + count / 8, _LARGEST_SIZE)
+        self._size = size * min(count / 200, 1)  # A small graph has few schedules.
+        self._step = _STEP * max(count / _LONG_GRAPH, 1)
+        self.found = Pareto()
+        self._own = self._add(np.arange(count))
+        self._moment = int(self._draft.memory[:count].argmax())
+        self._hull = [(self._own.peak_bytes, 0.0)]
+
+    def seed(self) -> None:
+        ops = np.arange(len(self._g.ops))
+        crossing = cuts.Crossing(self._g, self._moment, ops <= self._moment, ops > self._moment)
+        for cut in crossing.corners(_CUT_SPACING):
+            self._add(cuts.order_of(self._g, self._moment, cut))
+            self._hull.append((crossing.own_bytes + cut.held_bytes, cut.seconds))
+        self._hull.sort()
+
+    def reorder(self) -> None:
+        """A few long, hot rounds, which can leave the graph's own order far behind."""
+        start, level_bytes = self._own, self._own.peak_bytes
+        fresh_starts = [self._own] * min(int(1000 / self._size), 3)
+        while start.peak_bytes <= level_bytes > 0 and self._overhead(start) < _USUAL_OVERHEAD / 2:
+            level_bytes = int(level_bytes * (1 - _LEAP))
+            known = self.found.within(level_bytes)
+            if known.peak_bytes > level_bytes or known.extra_seconds > 0:
+                for origin in (*fresh_starts, start):
+                    self._round(origin, level_bytes, _REORDER, 1)
+            start = self.found.within(level_bytes)
+
+    def descend(self, progress: Progress | None) -> None:
+        latest, level_bytes, retries = self._own, self._own.peak_bytes, 0
+        while retries < _RETRIES and level_bytes:
+            start, goal_bytes = self.found.within(level_bytes), int(level_bytes * (1 - self._step))
+            if self._overhead(start) > _MOST_OVERHEAD:
                 break
-            holds = _extend(g, p, op, at, ops, count, held, holds, seen, copy + 1)
-            count += 1
-            gain_bytes, widest = size, -1
-            for k in range(holds):
-                kept = p.storage[held[k]]
-                if p.free_from[held[k]] <= peak_at:
-                    gain_bytes -= g.size[kept]
-                if g.rerun[g.writer[kept]] != NEVER and _rather_rebuild(g, kept, widest):
-                    widest = kept
-            if gain_bytes > 0 and seconds <= top_price * gain_bytes:
-                score = (seconds + 1e-12) / (gain_bytes * reach)
-                if score < best_score and (
-                    not must_fit
-                    or (
-                        _holding_fits(g, p, held[:holds], size, idle_from, at, peak_bytes)
-                        and _rebuild_bytes(g, p, ops[:count], held[:holds], at, wanted) < peak_bytes
-                    )
-                ):
-                    best_at, best_score, best = at, score, ops[:count].copy()
-            if widest < 0:
-                break
-            op = g.writer[widest]
-    return best_at, best
+            if retries:
+                latest = self._round(latest, goal_bytes, _DESCEND, 1 + retries)
+            else:
+                latest = self._round(start, goal_bytes, _DESCEND, self._effort(level_bytes, start))
+            lowest_bytes = self.found.lowest().peak_bytes
+            retries = 0 if lowest_bytes < level_bytes * (1 - self._step / 4) else retries + 1
+            level_bytes = max(goal_bytes, lowest_bytes)
+            if progress:
+                progress(level_bytes)
 
+    def ascend(self) -> None:
+        level_bytes = self.found.lowest().peak_bytes
+        while (start := self.found.within(level_bytes)).extra_seconds > 0:
+            self._round(start, level_bytes, _ASCEND, self._effort(level_bytes, start))
+            level_bytes = math.floor(level_bytes * (1 + self._step)) + 1
 
-@njit(cache=True)
-def _rather_rebuild(g: Arrays, value: int, rival: int) -> bool:
-    if rival < 0 or g.size[value] > g.size[rival]:
-        return True
-    return g.size[value] == g.size[rival] and g.cost[g.writer[value]] < g.cost[g.writer[rival]]
+    def _overhead(self, it: Found) -> float:
+        return it.extra_seconds / self._step_seconds
 
+    def _effort(self, level_bytes: int, start: Found) -> float:
+        overhead = self._overhead(start)
+        hull = np.interp(level_bytes, *np.transpose(self._hull)) / self._step_seconds
+        is_settled = overhead < 1e-4 or 0.9 * hull < overhead < 1.02 * hull + 0.001
+        return 0.1 if is_settled else min(_USUAL_OVERHEAD / overhead, 1.0)
 
-@njit(cache=True)
-def _copy_at(p: Profile, value: int, at: int) -> int:
-    """The copy that a run inserted before position `at` would read."""
-    copy = p.newest[value]
-    while p.born[copy] >= at:
-        copy = p.older[copy]
-    return copy
+    def _round(self, start: Found, level_bytes: int, recipe: _Recipe, effort: float) -> Found:
+        g, setting = self._g, np.zeros(1, anneal.ROUND)
+        fields = recipe._replace(
+            work=int(max(effort * recipe.work * self._size, max(effort, 1) * _LEAST_WORK)),
+            heat_bytes=recipe.heat_bytes * self._unit_bytes,
+            heat_seconds=recipe.heat_seconds * self._step_seconds / len(g.ops),
+        )._asdict()
+        fields |= {"level_bytes": level_bytes, "price": self._price}
+        fields |= {"least_price": 1e-6 * self._unit_price, "most_price": 3e3 * self._unit_price}
+        for name, value in fields.items():
+            setting[name] = value
+        draft.load(g, self._draft, start.order.astype(np.int64))
+        anneal.anneal(g, self._draft, self._repeats, self._dice, setting, *self._orders)
+        self._price = setting["price"][0]
+        return self._add(self._orders[0, : setting["best_length"][0]])
 
-
-@njit(cache=True)
-def _added_seconds(g: Arrays, p: Profile, op: int, at: int, level_bytes: int) -> float:
-    """Running `op` before `at` is all but free if it can stand in for a later rerun."""
-    copy, later = p.newest[g.outputs[g.output_start[op]]], -1
-    while p.born[copy] >= at:
-        later, copy = p.born[copy], p.older[copy]
-    if later < 0:
-        return g.cost[op]
-    size = 0
-    for k in range(g.output_start[op], g.output_start[op + 1]):
-        size += g.size[g.outputs[k]]
-    return g.cost[op] * (0.1 if highest(p.tree, at, later) + size <= level_bytes else 1.0)
-
-
-@njit(cache=True)
-def _extend(
-    g: Arrays, p: Profile, op: int, at: int, ops: np.ndarray, count: int,
-    held: np.ndarray, holds: int, seen: np.ndarray, mark: int,
-) -> int:  # fmt: skip
-    """Adds `op` to the sorted rebuild, and updates the dead copies that it would have to hold."""
-    while count > 0 and ops[count - 1] > op:
-        ops[count] = ops[count - 1]
-        count -= 1
-    ops[count] = op
-    for k in range(g.output_start[op], g.output_start[op + 1]):
-        seen[g.outputs[k]] = mark
-    remaining = 0
-    for k in range(holds):
-        if g.writer[p.storage[held[k]]] != op:
-            held[remaining] = held[k]
-            remaining += 1
-    for k in range(g.input_start[op], g.input_start[op + 1]):
-        if seen[g.inputs[k]] != mark:
-            seen[g.inputs[k]] = mark
-            copy = _copy_at(p, g.inputs[k], at)
-            if p.last[copy] < at:
-                held[remaining] = copy
-                remaining += 1
-    return remaining
-
-
-@njit(cache=True)
-def _holding_fits(
-    g: Arrays,
-    p: Profile,
-    held: np.ndarray,
-    freed_bytes: int,
-    idle_from: int,
-    at: int,
-    peak_bytes: int,
-) -> bool:
-    """Whether keeping `held` until `at` stays under the peak wherever it adds memory."""
-    for copy in held:
-        start, added_bytes = p.free_from[copy], 0
-        for other in held:
-            if p.free_from[other] <= start:
-                added_bytes += g.size[p.storage[other]]
-        if added_bytes > 0 and highest(p.tree, start, idle_from) + added_bytes >= peak_bytes:
-            return False
-        net_bytes = added_bytes - freed_bytes
-        if net_bytes > 0 and highest(p.tree, max(start, idle_from), at) + net_bytes >= peak_bytes:
-            return False
-    return True
-
-
-@njit(cache=True)
-def _rebuild_bytes(
-    g: Arrays, p: Profile, ops: np.ndarray, held: np.ndarray, at: int, wanted: np.ndarray
-) -> int:
-    """The most memory while `ops` run before position `at`. `wanted` is zeros, and left so."""
-    live, most = p.before[at], 0
-    for index in range(len(ops) - 1, -1, -1):
-        op = ops[index]
-        fresh = 0
-        for k in range(g.output_start[op], g.output_start[op + 1]):
-            value = g.outputs[k]
-            fresh += g.size[value]
-            if wanted[value] or p.last[_copy_at(p, value, at)] >= at:
-                live -= g.size[value]
-            wanted[value] = 0
-        reused = 0
-        for k in range(g.input_start[op], g.input_start[op + 1]):
-            value = g.inputs[k]
-            if not wanted[value] and p.last[_copy_at(p, value, at)] < at:
-                wanted[value] = 1
-                live += g.size[value]
-                if g.may_overwrite[k]:
-                    reused = g.size[value]
-        most = max(most, live + fresh - reused + g.workspace[op])
-    for copy in held:
-        wanted[p.storage[copy]] = 0
-    return most
-
-
-@njit(cache=True)
-def relax(g: Arrays, order: np.ndarray, level_bytes: int) -> np.ndarray:
-    """Removes reruns, dearest per byte first, while keeping the older copy fits `level_bytes`."""
-    while True:
-        p = profile_of(g, order)
-        # Each rerun answers for its share of the reruns that only feed it.
-        seconds = np.zeros(len(order), np.float64)
-        best_at, best_score = -1, 0.0
-        for at in range(len(order)):
-            first, stop = p.first_copy[at], p.first_copy[at + 1]
-            if first == stop or p.older[first] < 0:
-                continue
-            seconds[at] = g.cost[order[at]] + 1e-12
-            start, added_bytes = at, 0
-            for copy in range(first, stop):
-                if p.readers[copy]:
-                    start = min(start, p.free_from[p.older[copy]])
-                    added_bytes += g.size[p.storage[copy]]
-            for k in range(p.first_read[at], p.first_read[at + 1]):
-                if p.readers[p.reads[k]] == 1:
-                    seconds[at] += seconds[p.born[p.reads[k]]]
-            score = seconds[at] / (added_bytes + 1)
-            if score > best_score and highest(p.tree, start, at) + added_bytes <= level_bytes:
-                best_at, best_score = at, score
-        if best_at < 0:
-            return order
-        order = without_idle_runs(g, order, best_at)
+    def _add(self, order: np.ndarray) -> Found:
+        it = measured(self._g, order, self._draft)
+        self.found.add(it)
+        return it

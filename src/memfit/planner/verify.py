@@ -1,5 +1,6 @@
 """Checks a schedule by playing it through, with none of the search's code."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,13 @@ def _check_runs(graph: Graph, order: Sequence[int]) -> None:
     anchored = [index for index in runs if graph.operators[index].rerun is not Rerun.FREELY]
     if anchored != sorted(anchored):
         raise InvalidScheduleError("it reorders operators that must keep their place")
+    started: set[int] = set()
+    for index, following in itertools.pairwise(order):
+        op = graph.operators[index]
+        keeps_place = op.rerun is not Rerun.FREELY and index not in started
+        started.add(index)
+        if not keeps_place and op.part != graph.operators[following].part:
+            raise InvalidScheduleError(f"it runs {op.name} outside its part")
 
 
 def _play(graph: Graph, order: Sequence[int]) -> Iterator[Moment]:

@@ -1,5 +1,6 @@
 """The plan for a training step, as its user sees it."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,6 +43,13 @@ class Plan:
     backend: str
     rank: int | None = None
     """In a distributed job."""
+    least_overhead: float = 0.0
+    """No plan within the budget can cost less, for this graph and these costs."""
+
+    @property
+    def gap(self) -> float:
+        """The step takes at most this share longer than with the best plan there could be."""
+        return max((1 + self.overhead) / (1 + self.least_overhead) - 1, 0.0)
 
     def save_svg(self, path: str | os.PathLike[str]) -> Path:
         """Draws the frontier into a folder, or an `.svg` file. Returns the file that it wrote.
@@ -63,6 +71,9 @@ class Plan:
             f"memfit plan for a budget of {format_size(self.budget_bytes)} ({self.backend})",
             f"  peak   {before} before, {after} after",
             f"  cost   {self.overhead:+.1%} time, predicted",
+            f"  bound  {self.least_overhead:+.1%}: the step is at most "
+            f"{math.ceil(round(1000 * self.gap, 6)) / 1000:.1%} slower than the best possible for "
+            "this graph and these costs",
             f"  floor  {format_size(lowest.peak_bytes)} at {lowest.overhead:+.1%}",
             "  recomputed, by module:" if self.recomputed else "  nothing is recomputed",
             *self._rows(),

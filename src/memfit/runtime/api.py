@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from memfit._torch.capture import unwrapped
 from memfit.compiler.costs import COST_SOURCES
+from memfit.planner.frontier import SOLVERS
 from memfit.report.plan import Plan
 from memfit.runtime.budget import parse_budget
 from memfit.runtime.describe import describe
@@ -28,6 +29,7 @@ def fit(
     backend: str = "eager",
     costs: str = "model",
     capture: bool = True,
+    solver: str = "anneal",
 ) -> Model:
     """Keeps every training step of `model` within `budget`, by recomputing activations.
 
@@ -42,15 +44,20 @@ def fit(
         backend: "eager" runs PyTorch's own kernels. "inductor" compiles the planned graphs.
         costs: "model" estimates each operator's time, and "measure" times it once.
         capture: False gives all code the fallback, which also allows double backward.
+        solver: "anneal" searches. "exact" finds the best plan there is, for a few dozen operators.
     """
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"fit() takes a module or a function, not {model!r}.")
-    for name, given, known in (("backend", backend, _BACKENDS), ("costs", costs, COST_SOURCES)):
+    for name, given, known in (
+        ("backend", backend, _BACKENDS),
+        ("costs", costs, COST_SOURCES),
+        ("solver", solver, SOLVERS),
+    ):
         if given not in known:
             raise ValueError(f"Unknown {name} {given!r}. Use {known[0]!r} or {known[1]!r}.")
     if backend == "inductor" and not capture:
         raise ValueError('backend="inductor" compiles captured graphs, so it needs capture=True.')
-    options = Options(parse_budget(budget), backend, costs, bool(capture))
+    options = Options(parse_budget(budget), backend, costs, bool(capture), solver)
     optimizers = None if optimizer is None else as_optimizers(optimizer)
 
     fitted = _fitted_of(model)

@@ -114,9 +114,7 @@ class Backward:
             if attempt and pilot.budget.ratio is not None:
                 step.budget_bytes += max(problem.leanest.peak_bytes - step.room_bytes, 0)
             if step.can_fit(problem, is_last_hope=attempt > 0):
-                choice = pilot.scheduler.choose(
-                    problem, step.room_bytes, probe_bytes, not step.is_first
-                )
+                choice = step.choose(problem, probe_bytes)
                 step.choice, self._slack_bytes = choice, step.room_bytes - choice.backward_bytes
                 self._warn_of_unforeseen_loss(choice)
                 return choice

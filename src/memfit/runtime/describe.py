@@ -50,6 +50,7 @@ def describe(pilot: Pilot, latest: Latest, modules: Sequence[nn.Module]) -> Plan
     frontier = [Threshold(ground.base_bytes + peak, extra / step_seconds) for peak, extra in points]
     names = ModuleNames(modules)
     recomputed = _recomputed(problem, schedule, names, step_seconds, again=1)
+    least_seconds = problem.frontier.least_extra_seconds(room_bytes)
 
     if peak_bytes > room_bytes:
         # No plan fits, so every step runs lean: its backward pass redoes the forward pass.
@@ -70,6 +71,7 @@ def describe(pilot: Pilot, latest: Latest, modules: Sequence[nn.Module]) -> Plan
         peak_bytes=ground.base_bytes + peak_bytes,
         unfitted_bytes=ground.base_bytes + problem.frontier.unfitted_bytes,
         overhead=sum(row.overhead for row in recomputed),
+        least_overhead=least_seconds / step_seconds,
         frontier=tuple(frontier),
         recomputed=recomputed,
         notes=(*_notes(pilot, latest, problem), *notes),

@@ -38,6 +38,7 @@ class Options:
     backend: str
     costs: str
     capture: bool
+    solver: str = "anneal"
 
 
 class Fitted:
@@ -116,8 +117,9 @@ class Fitted:
 
     def _pilot_for(self, device: torch.device) -> Pilot:
         if self.pilot is None or self.pilot.device != device:
-            scheduler = Scheduler(Costs(device, self.options.costs), self.options.backend)
-            self.pilot = Pilot(device, self.options.budget, self._optimizers, scheduler)
+            options = self.options
+            scheduler = Scheduler(Costs(device, options.costs), options.backend, options.solver)
+            self.pilot = Pilot(device, options.budget, self._optimizers, scheduler)
         return self.pilot
 
     def _find_optimizers(self, modules: Sequence[nn.Module]) -> None:

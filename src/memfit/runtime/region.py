@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from memfit._torch import capture, modes
+from memfit._torch.attention import with_eager_attention
 from memfit._torch.capture import NotCapturedError
 from memfit.compiler.joint import Joint
 from memfit.compiler.lower import Symbols, check_supported, lower
@@ -30,6 +31,7 @@ class Region:
         self._refusal: str | None = None
         self._joints: OrderedDict[object, Joint] = OrderedDict()
         try:
+            graph, self._masks = with_eager_attention(graph)
             self._captured = capture.trace_joint(graph, example_inputs)
             check_supported(self._captured)
             self._symbols = Symbols(self._captured)
@@ -46,7 +48,8 @@ class Region:
             if joint is not None:
                 results = watching.call_graph(joint, args, is_whole=self._break is None)
         if joint is None:
-            watching.notes[f"a graph was not captured: {self._refusal}"] = None
+            reason = self._refusal or "at these sizes its attention needs another mask"
+            watching.notes[f"a graph was not captured: {reason}"] = None
             return self._graph(*args)
         if self._captured.leaves_grad_enabled is not None:
             torch.set_grad_enabled(self._captured.leaves_grad_enabled)
@@ -56,6 +59,9 @@ class Region:
         if self._refusal:
             return None
         sizes = self._symbols.bind(args)
+        is_new = bool(sizes) and sizes not in self._joints
+        if is_new and not all(mask.holds(dict(sizes)) for mask in self._masks):
+            return None
         try:
             joint = self._joints.pop(sizes, None) or lower(self._captured, sizes, args)
         except NotCapturedError as refusal:

@@ -40,10 +40,10 @@ class Choice:
 
 class Problem:
     def __init__(
-        self, trace: Trace, scenario: Scenario, resume: Resume | None, step: StepGraph
+        self, trace: Trace, scenario: Scenario, resume: Resume | None, step: StepGraph, solver: str
     ) -> None:
         self.trace, self.scenario, self.resume, self.step = trace, scenario, resume, step
-        self.frontier = Frontier(step.graph)
+        self.frontier = Frontier(step.graph, solver)
         self.choice: Choice | None = None
         self.chosen_for_bytes = -1
         self.probe_bytes = 0
@@ -74,9 +74,8 @@ class Problem:
 
 
 class Scheduler:
-    def __init__(self, costs: Costs, backend: str) -> None:
-        self.costs = costs
-        self.backend = backend
+    def __init__(self, costs: Costs, backend: str, solver: str) -> None:
+        self.costs, self.backend, self._solver = costs, backend, solver
         self._problems: OrderedDict[object, Problem] = OrderedDict()
         self._inductor = None
         if backend == "inductor":
@@ -94,7 +93,7 @@ class Scheduler:
         ):
             with progress("Measuring operators"):
                 step = step_graph.build(trace, scenario, self.costs, probe_bytes, resume)
-            problem = Problem(trace, scenario, resume, step)
+            problem = Problem(trace, scenario, resume, step, self._solver)
             problem.probe_bytes = max(probe_bytes, 2**16)
         self._problems[key] = problem
         if len(self._problems) > _REMEMBERED:
@@ -102,7 +101,7 @@ class Scheduler:
         return problem
 
     def choose(
-        self, problem: Problem, room_bytes: int, probe_bytes: int, may_compile: bool = True
+        self, problem: Problem, room_bytes: int, probe_bytes: int, may_compile: bool
     ) -> Choice:
         """For a problem that fits `room_bytes`: the budget less all that its graph leaves out."""
         may_compile &= self._inductor is not None

@@ -155,8 +155,12 @@ class Step:
         for scenario in scenarios if self.room_bytes > 0 else ():
             problem = scheduler.problem(trace, scenario, self.probe_bytes)
             if self.can_fit(problem, is_last_hope=scenario is scenarios[-1]):
-                return scheduler.choose(problem, self.room_bytes, self.probe_bytes)
+                return self.choose(problem, self.probe_bytes)
         return None
+
+    def choose(self, problem: Problem, probe_bytes: int) -> Choice:
+        """A first step is not compiled: its plan rests on guesses about the loop."""
+        return self.pilot.scheduler.choose(problem, self.room_bytes, probe_bytes, not self.is_first)
 
     def can_fit(self, problem: Problem, is_last_hope: bool) -> bool:
         if problem.fits(self.room_bytes):

@@ -20,6 +20,8 @@ OUTSIDE_LOSS_COPIES = 4
 SAVED = 0
 """Stands for all that a stretch has saved, where a graph call would list values."""
 _SCALAR_BYTES = 512
+_BETWEEN = -1
+"""The part of what happens outside every call. Those of a call have its index."""
 
 
 class ChangedRootError(Exception):
@@ -119,13 +121,27 @@ class _Builder:
         outputs: Iterable[int] = (),
         workspace_bytes: int = 0,
         seconds: float = 0.0,
+        part: int = _BETWEEN,
     ) -> None:
-        once = Operator(name, tuple(inputs), tuple(outputs), seconds, workspace_bytes, Rerun.NEVER)
-        self.operators.append(once)
+        ends = tuple(inputs), tuple(outputs)
+        self.operators.append(
+            Operator(name, *ends, seconds, workspace_bytes, Rerun.NEVER, part=part)
+        )
 
-    def add(self, index: int, joint: Joint, op: Op, rerun: Rerun, slots: dict[int, int]) -> None:
+    def add(
+        self,
+        index: int,
+        joint: Joint,
+        op: Op,
+        rerun: Rerun,
+        slots: dict[int, int],
+        start: int | None = None,
+    ) -> None:
+        """`start` is an empty storage, the first of the call's backward pass."""
         where, shared = self.storages[index], joint.shared
         inputs = tuple(where[value] for value in op.reads if value in where)
+        if start is not None and max(inputs, default=-1) < start:
+            inputs += (start,)
         forms = kernels.in_place_forms(op, joint.values)
         overwrites = tuple(where[value] for value in forms if value not in shared)
         for value in op.writes:
@@ -136,7 +152,7 @@ class _Builder:
         self.owners[len(self.operators)] = Owner(index, op)
         outputs = tuple(where[value] for value in op.writes)
         self.operators.append(
-            Operator(name_of(op.target), inputs, outputs, *cost[:2], rerun, overwrites)
+            Operator(name_of(op.target), inputs, outputs, *cost[:2], rerun, overwrites, index)
         )
 
     def forward(self) -> None:
@@ -154,7 +170,7 @@ class _Builder:
                 alive = self.graph_forward(index, call)
             else:
                 alive = self.stretch_forward(index, call)
-            self.mark("the end of a call", [*alive, *released.get(index, ())])
+            self.mark("the end of a call", [*alive, *released.get(index, ())], part=index)
         self.mark("the end of the forward pass", [stale, *released.get(None, ())])
 
     def graph_forward(self, index: int, call: GraphCall) -> list[int]:
@@ -178,7 +194,8 @@ class _Builder:
         self.mark("the roots of a stretch", outputs=[private])
         # What is saved comes first, so that it counts while the stretch runs.
         self.save(index, call, [slot for slot in call.roots if slot not in call.outputs])
-        self.mark(f"uncaptured code at {call.where}", call.reads, call.outputs, workspace_bytes)
+        name = f"uncaptured code at {call.where}"
+        self.mark(name, call.reads, call.outputs, workspace_bytes)
         return [*call.outputs]
 
     def save(self, index: int, call: StretchCall, roots: Sequence[int]) -> None:
@@ -186,7 +203,9 @@ class _Builder:
         self.owners[len(self.operators)] = Owner(index, None)
         name = f"uncaptured code at {call.where}"
         self.operators.append(
-            Operator(name, tuple(roots), (saved,), call.seconds, 0, Rerun.AFTER_FIRST)
+            Operator(
+                name, tuple(roots), (saved,), call.seconds, 0, Rerun.AFTER_FIRST, part=~index - 1
+            )
         )
 
     def held(self, resume: Resume) -> set[int]:
@@ -229,7 +248,7 @@ class _Builder:
         guess = (k for k, slot in sources.items() if slot in self.pending or slot in self.unseeded)
         arriving = self.tangents[index] = dict(self.scenario.tangents).get(index, frozenset(guess))
         backward = joint.backward(arriving)
-        incoming = []
+        incoming, start = [], self.storage(0)
         for result, value in backward.tangents.items():
             nbytes = self.costs.size(joint.values[value])
             incoming += self.incoming(sources[result], nbytes, is_certain=True)
@@ -244,9 +263,8 @@ class _Builder:
         copy_bytes = 2 * sum(map(self.target_bytes, parts))
         # A tangent is copied if its strides are not the traced ones.
         tangents = [where[value] for value in backward.tangents.values()]
-        self.mark(
-            "the start of a call", [*self.roots[index], *alive, *incoming], tangents, copy_bytes
-        )
+        inputs = [*self.roots[index], *alive, *incoming]
+        self.mark("the start of a call", inputs, [*tangents, start], copy_bytes)
 
         flows, emits = dict(call.flows), {value: k for k, value in backward.gradients.items()}
         if is_over:
@@ -258,7 +276,7 @@ class _Builder:
         ops: Iterable[Op] = backward.ops[len(joint.forward) :]
         for op in ops if held is None else _with_missing(joint, ops, held):
             is_replay = held is not None and op.rerun is Rerun.AFTER_FIRST
-            self.add(index, joint, op, Rerun.FREELY if is_replay else op.rerun, {})
+            self.add(index, joint, op, Rerun.FREELY if is_replay else op.rerun, {}, start)
             for value in op.writes:
                 if value in emits:
                     self.owners[len(self.operators)] = Owner(index, Emit(emits[value], value))
@@ -285,7 +303,7 @@ class _Builder:
             workspace_bytes = max(call.backward_bytes, call.forward_bytes)
             inputs = [*incoming, *self.roots[index], self.storages[index][SAVED]]
             name = f"the backward pass of uncaptured code at {call.where}"
-            self.mark(name, inputs, gradients, workspace_bytes, 2 * call.seconds)
+            self.mark(name, inputs, gradients, workspace_bytes, 2 * call.seconds, ~index - 1)
         for flow, gradient in zip(call.flows, gradients, strict=True):
             self.send(index, flow, gradient)
 
@@ -297,7 +315,9 @@ class _Builder:
         target, nbytes = flow.target, self.target_bytes(flow.target)
         # From here on autograd holds it, so it is a storage that no schedule can drop.
         own, gradient = (gradient,), self.storage(self.sizes[gradient])
-        self.operators.append(Operator("a gradient", own, (gradient,), 0.0, 0, Rerun.NEVER, own))
+        self.operators.append(
+            Operator("a gradient", own, (gradient,), 0.0, 0, Rerun.NEVER, own, index)
+        )
         if not flow.is_whole:
             view, gradient = gradient, self.storage(nbytes)
             self.mark("the gradient of a view", [view], [gradient], nbytes)

@@ -1,0 +1,131 @@
+"""The cheapest schedule there is, by A* over all orders. Only small graphs can afford it.
+
+It builds the order from its end. There, what is alive is just what the later runs read, so a state
+is that set, the operators that have run, and how many of those that keep their place are still to
+come. An operator that has run, and that something still to come depends on, must run again: the
+sum of these is the estimate, and never too high.
+"""
+
+import functools
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from memfit.planner.graph import Graph, Rerun
+
+MOST_STATES = 1_000_000
+
+
+class TooLargeError(ValueError):
+    """The exact solver has given up."""
+
+
+class _State(NamedTuple):
+    """Sets are bits."""
+
+    wanted: int
+    ran: int
+    anchors_left: int
+    part: int | None
+
+
+def frontier_orders(graph: Graph) -> Iterator[list[int]]:
+    """Each is the cheapest that peaks below the one before."""
+    solver, budget_bytes = _Solver(graph), math.inf
+    while found := solver.cheapest(budget_bytes):
+        order, peak_bytes = found
+        yield order
+        budget_bytes = peak_bytes - 1
+
+
+def _bits(numbers: Iterable[int]) -> int:
+    return sum(1 << number for number in set(numbers))
+
+
+def _members(bits: int) -> Iterator[int]:
+    while bits:
+        yield (bits & -bits).bit_length() - 1
+        bits &= bits - 1
+
+
+class _Solver:
+    def __init__(self, graph: Graph) -> None:
+        ops = self._ops = graph.operators
+        self._all, self._states = (1 << len(ops)) - 1, 0
+        self._inputs = [_bits(op.inputs) for op in ops]
+        self._outputs = [_bits(op.outputs) for op in ops]
+        self._overwrites = [_bits(op.overwrites) for op in ops]
+        self._writer = {storage: k for k, op in enumerate(ops) for storage in op.outputs}
+        self._anchors = [k for k, op in enumerate(ops) if op.rerun is not Rerun.FREELY]
+        self._lineage: list[int] = []
+        for index, op in enumerate(ops):
+            parents = (self._lineage[self._writer[storage]] for storage in op.inputs)
+            self._lineage.append(functools.reduce(int.__or__, parents, 1 << index))
+        read = _bits(storage for op in ops for storage in op.inputs)
+        self._sinks = _bits(k for k, outputs in enumerate(self._outputs) if not outputs & read)
+        self._bytes = functools.cache(lambda b: sum(graph.storage_bytes[s] for s in _members(b)))
+        self._seconds = functools.cache(lambda b: sum(ops[k].cost_seconds for k in _members(b)))
+        self._writers = functools.cache(lambda b: _bits(self._writer[s] for s in _members(b)))
+        self._ancestry = functools.cache(
+            lambda b: functools.reduce(int.__or__, (self._lineage[k] for k in _members(b)), 0)
+        )
+
+    def cheapest(self, budget_bytes: float) -> tuple[list[int], int] | None:
+        """An order and its peak. Among equal estimates, the one nearest its start goes first."""
+        tie, done = itertools.count(), set()
+        start = _State(0, 0, len(self._anchors), None)
+        queue: list[tuple] = [(0.0, 0, 0, 0, 0.0, start, None)]
+        while queue:
+            _, _, peak_bytes, _, seconds, state, path = heapq.heappop(queue)
+            if state.ran == self._all and not state.wanted and not state.anchors_left:
+                return list(_unwound(path)), peak_bytes
+            if state in done:
+                continue
+            done.add(state)
+            for index, before, nbytes in self._steps(state):
+                if nbytes > budget_bytes or before in done:
+                    continue
+                due = self._ancestry(self._writers(before.wanted) | self._all & ~before.ran)
+                if due & _bits(self._anchors[before.anchors_left :]):
+                    continue
+                spent = seconds + self._ops[index].cost_seconds * (state.ran >> index & 1)
+                rank = spent + self._seconds(due & before.ran), due.bit_count()
+                entry = max(peak_bytes, nbytes), next(tie), spent, before, (index, path)
+                heapq.heappush(queue, (*rank, *entry))
+                self._count_state()
+        return None
+
+    def _steps(self, state: _State) -> Iterator[tuple[int, _State, int]]:
+        """Each operator that can come just before, the state before it, and its memory."""
+        useful = self._writers(state.wanted) | self._sinks & ~state.ran
+        anchor = self._anchors[state.anchors_left - 1] if state.anchors_left else None
+        runs = [
+            (index, False)
+            for index in _members(useful)
+            if self._ops[index].rerun is not Rerun.NEVER
+            and state.part in (None, self._ops[index].part)
+        ]
+        for index, is_anchor in runs if anchor is None else [*runs, (anchor, True)]:
+            op, later = self._ops[index], state.wanted & ~self._outputs[index]
+            wanted = later | self._inputs[index]
+            nbytes = self._bytes(wanted) + self._bytes(self._outputs[index]) + op.workspace_bytes
+            if self._overwrites[index] & ~later:
+                nbytes -= self._bytes(1 << op.outputs[0])
+            ran, left = state.ran | 1 << index, state.anchors_left - is_anchor
+            yield index, _State(wanted, ran, left, op.part), nbytes
+
+    def _count_state(self) -> None:
+        self._states += 1
+        if self._states > MOST_STATES:
+            raise TooLargeError(
+                f"The exact solver gave up on a step of {len(self._ops)} operators, after "
+                f'{MOST_STATES:,} states. It suits a few dozen. Use solver="anneal".'
+            )
+
+
+def _unwound(path: tuple | None) -> Iterator[int]:
+    while path:
+        index, path = path
+        yield index

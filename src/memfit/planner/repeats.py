@@ -1,0 +1,108 @@
+"""Finds the blocks that a graph repeats, such as a model's layers, from its structure alone.
+
+A backward pass repeats as a run of equal stretches of operators. What those operators read leads
+to the matching operators of the forward pass. A wrong match does no harm: it only suggests edits.
+"""
+
+from array import array
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from memfit.planner.graph import Graph
+from memfit.planner.tables import Table, record_type
+
+_NEAR = 16
+"""An input from at most this many operators back comes from the same place in every block."""
+_GRAM = 4
+_PERIODS_TRIED = 16
+
+_TWIN = record_type(first=np.int64, rank=np.int64, count=np.int64, period=np.int64)
+
+
+class Repeats(NamedTuple):
+    """The twins of operator `o` are `members[twins[o].first:][:twins[o].count]`."""
+
+    twins: Table
+    """`period` is a block's length for the operators of a repeating stretch, and else 0."""
+    members: np.ndarray
+
+
+def repeats_of(graph: Graph) -> Repeats:
+    writer = {storage: k for k, op in enumerate(graph.operators) for storage in op.outputs}
+    sources = [[writer[storage] for storage in op.inputs] for op in graph.operators]
+    kinds: dict[object, int] = {}
+    looks, shapes = [], []
+    for index, op in enumerate(graph.operators):
+        sizes = tuple(graph.storage_bytes[storage] for storage in (*op.inputs, *op.outputs))
+        looks.append(kinds.setdefault((op.name, op.cost_seconds, op.rerun, sizes), len(kinds)))
+        near = tuple(index - k for k in sources[index] if index - k <= _NEAR)
+        shapes.append(kinds.setdefault((looks[-1], near), len(kinds)))
+
+    twins = np.zeros(len(looks), _TWIN)
+    following: dict[int, int] = {}
+    followed: set[int] = set()
+    for start, stop, period in reversed(list(_stretches(shapes))):
+        if 2 * sum(index in following for index in range(start, stop)) > stop - start - period:
+            continue  # A forward pass, which its backward pass has matched already.
+        pairs = [(index, index + period) for index in range(start, stop - period)]
+        if 4 * _misfits(pairs, sources, start) > len(pairs):
+            continue
+        twins["period"][start:stop] = period
+        for one, other in pairs:  # It grows, so that nearer matches come first.
+            is_new = one != other and one not in following and other not in followed
+            if is_new and looks[one] == looks[other]:
+                following[one] = other
+                followed.add(other)
+                pairs += zip(sources[one], sources[other], strict=False)
+
+    members: list[int] = []
+    twins["count"] = 1
+    for index in sorted(following.keys() - followed):
+        chain = [index]
+        while chain[-1] in following:
+            chain.append(following[chain[-1]])
+        twins["first"][chain], twins["count"][chain] = len(members), len(chain)
+        twins["rank"][chain] = range(len(chain))
+        members += chain
+    return Repeats(twins, np.array(members, np.int64))
+
+
+def distinct_operators(repeats: Repeats) -> int:
+    return int((repeats.twins["rank"] == 0).sum())
+
+
+def _misfits(pairs: list[tuple[int, int]], sources: list[list[int]], start: int) -> int:
+    """How many pairs read from operators that contradict the match."""
+    match, misfits = dict(pairs), 0
+    for one, other in pairs:
+        edges = zip(sources[one], sources[other], strict=False)
+        misfits += any(match.setdefault(ours, theirs) != theirs for ours, theirs in edges)
+    return misfits
+
+
+def _stretches(shapes: list[int]) -> Iterator[tuple[int, int, int]]:
+    """The start, stop and period of each stretch that repeats at least once."""
+    row, count = memoryview(array("q", shapes)), len(shapes)
+    again, seen = [count] * count, dict[tuple[int, ...], int]()
+    for index in reversed(range(count)):
+        gram = tuple(shapes[index : index + _GRAM])
+        again[index], seen[gram] = seen.get(gram, count), index
+    start = 0
+    while start < count:
+        best, other = (start + 1, 0), start
+        for _ in range(_PERIODS_TRIED):
+            other = again[other]
+            period = other - start
+            if other + period > count:
+                break
+            is_known = best[1] and period % best[1] == 0 and other < best[0]
+            if not is_known and row[start:other] == row[other : other + period]:
+                stop = other + period
+                while stop < count and shapes[stop] == shapes[stop - period]:
+                    stop += 1
+                best = (stop, period) if stop > best[0] else best
+        if best[1]:
+            yield start, *best
+        start = best[0]
