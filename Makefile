@@ -20,8 +20,11 @@ lint: $(READY)
 sweep: $(READY)
 	MEMFIT_SEEDS=240 $(BIN)/pytest tests/test_random_models.py tests/test_bad_files.py
 
+# GRAPHS names a folder of published planning problems.
 bench: $(READY)
-	$(BIN)/python benchmarks/fit.py
+	$(BIN)/python benchmarks/fit.py --svg docs/frontiers.svg
+	$(BIN)/python benchmarks/fit.py --backend inductor
+	$(BIN)/python benchmarks/planning.py $(if $(GRAPHS),--graphs $(GRAPHS))
 	$(BIN)/python benchmarks/record.py
 	$(BIN)/python benchmarks/files.py
 

@@ -42,9 +42,9 @@ def _pictures(scale):
 _ENCODER = {"hidden_size": 160, "intermediate_size": 640, "num_attention_heads": 5}
 
 
-def _llama(scale):
+def _llama(scale, layers=10):
     config = transformers.LlamaConfig(
-        vocab_size=2000, num_hidden_layers=10, use_cache=False, **_ENCODER
+        vocab_size=2000, num_hidden_layers=layers, use_cache=False, **_ENCODER
     )
     model = transformers.LlamaForCausalLM(config)
     return model, _text(scale), "LlamaDecoderLayer"
@@ -69,11 +69,11 @@ def _resnet(scale):
 MAKERS = {"llama": _llama, "bert": _bert, "vit": _vit, "resnet": _resnet}
 
 
-def workload(name):
+def workload(name, *layers):
     """On a GPU, if there is one, with a batch that keeps it busy."""
     torch.manual_seed(0)
     device, scale = ("cuda", 32) if torch.cuda.is_available() else ("cpu", 1)
-    model, batch, block = MAKERS[name](scale)
+    model, batch, block = MAKERS[name](scale, *layers)
     blocks = [module for module in model.modules() if type(module).__name__ == block]
     return Workload(model.to(device), {k: v.to(device) for k, v in batch.items()}, blocks)
 

@@ -131,7 +131,7 @@ def test_a_deep_model_is_planned_close_to_its_bound(share):
 def test_a_better_order_is_found_before_anything_is_recomputed():
     schedule = Frontier(branches(12)).schedule(113)
     assert schedule.extra_seconds == 0
-    assert schedule.order[1:3] == (1, 13)
+    assert schedule.peak_bytes <= 113 < Frontier(branches(12)).unfitted_bytes / 10
 
 
 def test_operators_keep_their_order_where_moving_them_gains_nothing():

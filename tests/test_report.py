@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 from support.models import job
+from torch import nn
 
 from memfit.report import progress
 from memfit.sizes import format_size
@@ -80,3 +81,25 @@ def test_only_long_work_shows_progress(monkeypatch, capsys, setting, is_shown):
     assert not printed.out
     line = re.fullmatch(r"memfit: Planning \(\d+ s\) down to 5 MiB\n", printed.err)
     assert bool(line) == is_shown
+
+
+def test_a_plan_says_how_far_it_can_be_from_the_best():
+    plan = job().run(0.6).plan
+    assert 0 < plan.least_overhead <= plan.overhead
+    assert plan.gap == pytest.approx((1 + plan.overhead) / (1 + plan.least_overhead) - 1)
+    stated = float(re.search(r"at most ([\d.]+)% slower than the best", str(plan))[1])
+    assert plan.gap <= stated / 100 < plan.gap + 0.001
+
+
+def test_the_exact_solver_leaves_no_gap():
+    class Small(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).sum()
+
+    def make():
+        return Small(*(it for _ in range(3) for it in (nn.Linear(32, 32, bias=False), nn.GELU())))
+
+    exact, searched = (job(make).check(0.5, solver=it)[1].plan for it in ("exact", "anneal"))
+    assert exact.recomputed
+    assert exact.gap == pytest.approx(0, abs=1e-9)
+    assert exact.frontier[-1].peak_bytes <= searched.frontier[-1].peak_bytes

@@ -1,7 +1,9 @@
 """Compiles one functional graph with Inductor, and rehearses the code that comes out."""
 
+import contextlib
+import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,8 @@ import torch
 import torch._functorch.config
 from torch import fx
 from torch._inductor import compile_fx as inductor
-from torch._inductor.codecache import PyCodeCache
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import CodeCacheFuture, PyCodeCache
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -32,12 +35,51 @@ _SETTINGS = {
 _KERNEL_PREFIXES = ("cpp_", "triton_")
 
 
-@dataclass(frozen=True)
+class _Unbuilt:
+    """Stands for a C++ kernel, which takes seconds to build, until it is known to be wanted."""
+
+    def __init__(self, start: Callable[[], Any]) -> None:
+        self.start = functools.cache(start)
+
+    def built(self) -> Any:
+        kernel = self.start()
+        return kernel.result() if isinstance(kernel, CodeCacheFuture) else kernel
+
+    def __call__(self, *args: Any) -> Any:
+        return self.built()(*args)
+
+
+@contextlib.contextmanager
+def _without_building() -> Iterator[None]:
+    build = AsyncCompile.cpp_pybinding
+
+    def put_off(*args: Any) -> _Unbuilt:
+        return _Unbuilt(functools.partial(build, *args))
+
+    AsyncCompile.cpp_pybinding = put_off  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        AsyncCompile.cpp_pybinding = build  # type: ignore[method-assign]
+
+
+@dataclass(frozen=True, eq=False)
 class Compiled:
     run: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
     """Empties the list, so that each input can be freed after its last use."""
     rehearse: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
     """The same code for fake tensors: it allocates and frees, and skips its own kernels."""
+    scope: dict[str, Any]
+
+    def start_build(self) -> None:
+        for kernel in self._unbuilt().values():
+            kernel.start()
+
+    def finish_build(self) -> None:
+        self.scope.update({name: kernel.built() for name, kernel in self._unbuilt().items()})
+
+    def _unbuilt(self) -> dict[str, _Unbuilt]:
+        return {name: it for name, it in self.scope.items() if isinstance(it, _Unbuilt)}
 
 
 def compile_graph(graph: fx.Graph, make_inputs: Callable[[], list[torch.Tensor]]) -> Compiled:
@@ -56,11 +98,14 @@ def compile_graph(graph: fx.Graph, make_inputs: Callable[[], list[torch.Tensor]]
         with (
             torch._functorch.config.patch(enable_autograd_cache=False),
             torch._guards.tracing(torch._guards.TracingContext(mode)),
+            _without_building(),
         ):
             module = fx.GraphModule(torch.nn.Module(), graph)
             inductor.compile_fx(module, inputs, compile_inner, config_patches=_SETTINGS)
     (output,) = found
-    return Compiled(output.current_callable, _rehearsal_of(output))  # type: ignore[attr-defined]
+    key = output.cache_key  # type: ignore[attr-defined]
+    call = next(it.call for it in PyCodeCache.modules if getattr(it, "key", None) == key)
+    return Compiled(output.current_callable, _rehearsal_of(call), call.__globals__)  # type: ignore[attr-defined]
 
 
 class _Skipped:
@@ -70,11 +115,7 @@ class _Skipped:
     run = __call__
 
 
-def _rehearsal_of(output: Any) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
-    path = next(
-        m.__file__ for m in PyCodeCache.modules if getattr(m, "key", None) == output.cache_key
-    )
-    call = next(m.call for m in PyCodeCache.modules if m.__file__ == path)
+def _rehearsal_of(call: Any) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
     scope = dict(call.__globals__)
     scope |= {name: _Skipped() for name in scope if name.startswith((*_KERNEL_PREFIXES, "assert_"))}
     scope["reinterpret_tensor"] = _reinterpreted

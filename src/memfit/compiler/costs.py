@@ -74,7 +74,8 @@ class Costs:
     def saw(self, op: Op, values: Sequence[Value], peak_bytes: int | None) -> None:
         """Takes note of a custom operator's real run."""
         if self.is_unknown(op, values):
-            self._record(_signature(op, values), op, values, peak_bytes, None)
+            outputs = [values[value] for value in op.writes]
+            self._record(_signature(op, values), outputs, peak_bytes, None)
             self.revision += 1
 
     def _most_workspace_bytes(self, op: Op, values: Sequence[Value], room_bytes: int) -> int:
@@ -92,13 +93,16 @@ class Costs:
         if key in self._unmeasurable or kernels.is_foreign(op.target) or is_assertion:
             return None
         stand_in, inputs = _on_own_inputs(op, len(values))
-        operands = [*inputs.values(), *(values[value] for value in op.writes)]
+        # Where a plan can run it in place, no room is certain for an output beside its input.
+        in_place = next(iter(kernels.in_place_forms(op, values).values()), None)
+        fresh = () if in_place else op.writes
+        operands = [*inputs.values(), *(values[value] for value in fresh)]
         left_bytes = room_bytes - sum(map(self.size, operands))
         if estimates.workspace_bytes(op, values) > left_bytes and (
             self._most_workspace_bytes(op, values, room_bytes) > left_bytes
         ):
             return None
-        run = run_of(stand_in, values, op.target, op.writes)
+        run = run_of(stand_in, values, in_place or op.target, op.writes)
         draws = generator_state(op.draws_on) if op.draws_on else None
         try:
             with without_modes(), without_autocast(), torch.no_grad():
@@ -110,20 +114,15 @@ class Costs:
         finally:
             if op.draws_on and draws is not None:
                 set_generator_state(op.draws_on, draws)
-        return self._record(key, op, values, peak_bytes, seconds)
+        return self._record(key, [values[value] for value in fresh], peak_bytes, seconds)
 
     def _record(
-        self,
-        key: str,
-        op: Op,
-        values: Sequence[Value],
-        peak_bytes: int | None,
-        seconds: float | None,
+        self, key: str, outputs: Sequence[Value], peak_bytes: int | None, seconds: float | None
     ) -> Measurement | None:
         if peak_bytes is None:
             self._unmeasurable.add(key)
             return None
-        output_bytes = sum(values[v].nbytes for v in op.writes if self.size(values[v]))
+        output_bytes = sum(value.nbytes for value in outputs if self.size(value))
         found = Measurement(
             allocated_bytes(max(peak_bytes - output_bytes, 0), self.device), seconds
         )

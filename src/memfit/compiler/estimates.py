@@ -164,6 +164,9 @@ def _family_bytes(name: str, op: Op, inputs: list[Layout], outputs: list[Layout]
     is_half = any(layout.dtype.is_floating_point and layout.dtype.itemsize < 4 for layout in every)
     widest = max(layout.dtype.itemsize for layout in every)
     unpacked = dense([layout for layout in inputs if not layout.is_contiguous])
+    images = [layout for layout in every if len(layout.shape) == 4]
+    if name in kernels.ON_IMAGES and all(it.same_as(it.channels_last()) for it in images):
+        unpacked -= dense([it for it in inputs if len(it.shape) == 4 and not it.is_contiguous])
     if name in _NO_WORKSPACE or name.startswith(("_foreach", "_fused_adam", "_fused_sgd")):
         return 0
     if name.removesuffix("_") in _ONE_LOOP:

@@ -15,7 +15,7 @@ from memfit.planner.graph import Rerun
 
 _POINTWISE = kernels.ELEMENTWISE | frozenset(
     """_to_copy apply_mask clone eq ge gt hardtanh le lerp logical_and logical_not logical_or lt
-    maximum minimum mse_loss_backward native_dropout_backward ne rsub select_backward
+    maximum minimum mse_loss_backward native_dropout_backward ne relayout rsub select_backward
     slice_backward where""".split()  # noqa: SIM905
 )
 _END_POINTWISE = frozenset(

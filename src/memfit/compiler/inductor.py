@@ -2,8 +2,8 @@
 
 Inductor fuses and reorders, so the plan's peak is not the code's. Between pieces exactly the
 planned values are alive. Within one, the generated code is rehearsed on fake tensors. A piece that
-would break the budget is halved, and in the end left to the eager kernels, which are known to fit.
-Repeated blocks give equal pieces, which are compiled once.
+would break the budget is halved, and in the end left to the eager kernels. Only the kernels of the
+pieces that stay are built, and equal ones only once.
 """
 
 import operator
@@ -27,7 +27,6 @@ from memfit.compiler.joint import Joint
 from memfit.compiler.tally import Tally
 
 _LONGEST_PIECE = 96
-_SHORTEST_PIECE = 2
 
 Item = Callable[[State], None] | Emit
 
@@ -60,8 +59,8 @@ class Inductor:
         self._compiled: dict[str, Compiled | None] = {}
         self.failure: str | None = None
 
-    def job(self, room_bytes: int, probe_bytes: int) -> "Job":
-        return Job(self, room_bytes, probe_bytes)
+    def job(self, room_bytes: int, probe_bytes: int, is_fused: bool) -> "Job":
+        return Job(self, room_bytes, probe_bytes, is_fused)
 
     def compiled(self, graph: fx.Graph, inputs: Sequence[Value]) -> Compiled | None:
         key = f"{[(node.target, node.args, node.kwargs) for node in graph.nodes]}{inputs}"
@@ -77,6 +76,20 @@ class Inductor:
                 self._report(error)
         return self._compiled[key]
 
+    def build(self, pieces: Sequence[Compiled]) -> bool:
+        """Builds the kernels side by side. False if some fail: those pieces are then forgotten."""
+        for piece in pieces:
+            piece.start_build()
+        failed = []
+        for piece in pieces:
+            try:
+                piece.finish_build()
+            except Exception as error:
+                failed.append(piece)
+                self._report(error)
+        self._compiled = {k: None if it in failed else it for k, it in self._compiled.items()}
+        return not failed
+
     def _report(self, error: Exception) -> None:
         if self.failure is None:
             self.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
@@ -88,16 +101,23 @@ class Inductor:
 
 
 class Job:
-    """Compiles the programs of one schedule."""
+    """Compiles the programs of one schedule. If that counts on fusion, its peak may not hold."""
 
-    def __init__(self, inductor: Inductor, room_bytes: int, probe_bytes: int) -> None:
+    def __init__(
+        self, inductor: Inductor, room_bytes: int, probe_bytes: int, is_fused: bool
+    ) -> None:
         self._inductor, self._room_bytes, self._probe_bytes = inductor, room_bytes, probe_bytes
         self.peak_bytes = 0
-        self._operators = self._compiled = self._pieces = 0
+        self._is_fused = is_fused
+        self._operators = self._compiled = 0
+        self._pieces: list[Compiled] = []
+
+    def build(self) -> bool:
+        return self._inductor.build(self._pieces)
 
     def notes(self) -> tuple[str, ...]:
         done = f"Inductor compiled {self._compiled} of {self._operators} operators"
-        done += f" in {self._pieces} pieces"
+        done += f" in {len(self._pieces)} pieces"
         failure = self._inductor.failure
         return (done, f"Inductor failed on some: {failure}") if failure else (done,)
 
@@ -110,18 +130,29 @@ class Job:
     ) -> list[Item]:
         self._operators += sum(isinstance(item, Run) for item in program)
 
+        def as_it_is(at: int) -> int:
+            """The peak of PyTorch's own kernel, where the plan has not allowed for that."""
+            run, costs = program[at], self._inductor.costs
+            if not self._is_fused or not isinstance(run, Run):
+                return 0
+            fresh = run.op.writes if run.call is run.op.target else ()
+            workspace_bytes = costs.of(run.op, joint.values, self._probe_bytes).workspace_bytes
+            fresh_bytes = sum(costs.size(joint.values[value]) for value in fresh)
+            return before_bytes[at] + fresh_bytes + workspace_bytes
+
         def cut(start: int, stop: int) -> Iterator[Item]:
             runs = [item for item in program[start:stop] if isinstance(item, Run)]
-            if len(runs) < _SHORTEST_PIECE:
-                yield from program[start:stop]
-                return
+            eager_bytes = max(map(as_it_is, range(start, stop)), default=0) if len(runs) < 2 else 0
             piece = None
-            if len(runs) <= _LONGEST_PIECE:
+            if 1 < len(runs) <= _LONGEST_PIECE or eager_bytes > self._room_bytes:
                 piece = self._piece(joint, runs, before_bytes[start])
                 show(f"{self._compiled} operators done")
             if piece:
                 yield piece
                 yield from (item for item in program[start:stop] if isinstance(item, Emit))
+            elif len(runs) < 2:
+                self.peak_bytes = max(self.peak_bytes, eager_bytes)
+                yield from program[start:stop]
             else:
                 middle = _narrowest(program, start, stop)
                 yield from cut(start, middle)
@@ -148,7 +179,7 @@ class Job:
             return None
         self.peak_bytes = max(self.peak_bytes, before_bytes + growth_bytes)
         self._compiled += len(runs)
-        self._pieces += 1
+        self._pieces.append(compiled)
         return piece
 
     def _growth_bytes(self, joint: Joint, piece: _Piece) -> int | None:

@@ -77,6 +77,9 @@ class Layout(NamedTuple):
     def contiguous(self) -> "Layout":
         return self._packed(range(len(self.shape)))
 
+    def channels_last(self) -> "Layout":
+        return self._packed((0, 2, 3, 1))
+
     def densified(self) -> "Layout":
         """The dense layout with the same order of dimensions."""
         dims = range(len(self.shape))

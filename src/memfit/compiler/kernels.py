@@ -21,6 +21,14 @@ ELEMENTWISE = frozenset(
 )
 """One loop without temporaries, so the output may be written over an input."""
 
+ON_IMAGES = frozenset(
+    """_native_batch_norm_legit_functional _native_batch_norm_legit_no_training avg_pool2d
+    avg_pool2d_backward convolution convolution_backward max_pool2d_with_indices
+    max_pool2d_with_indices_backward native_batch_norm native_batch_norm_backward native_group_norm
+    native_group_norm_backward upsample_nearest2d upsample_nearest2d_backward""".split()  # noqa: SIM905
+)
+"""They take images with channels first or last, if all are alike, and answer in that layout."""
+
 # A recomputed input can differ in its last bit, and then these would choose differently.
 _CHOOSERS = frozenset({"topk", "sort", "argsort", "argmax", "argmin", "kthvalue", "multinomial"})
 

@@ -33,6 +33,7 @@ class Frontier:
         self._tables = tables_of(graph)
         self._own = measured(self._tables, np.arange(len(graph.operators)))
         self._found: Pareto | None = None
+        self._bound = -1, 0.0
         self._verified: dict[Point, Schedule] = {}
 
     @property
@@ -61,13 +62,16 @@ class Frontier:
         best = self._solved(None).within(budget_bytes)
         if self._solver == "exact" or not best.extra_seconds:
             return best.extra_seconds
-        return bound.least_extra_seconds(self._tables, budget_bytes)
+        if self._bound[0] != budget_bytes:
+            self._bound = budget_bytes, bound.least_extra_seconds(self._tables, budget_bytes)
+        return self._bound[1]
 
     def offer(self, order: Sequence[int]) -> None:
         """Adds an order found for a similar graph, if it goes lower than the search did."""
         found, it = self._solved(None), measured(self._tables, np.array(order))
         if it.peak_bytes < found.lowest().peak_bytes:
             found.add(it)
+            self._settle(found)
 
     def _solved(self, progress: Progress | None) -> Pareto:
         if self._found is None:
@@ -80,7 +84,16 @@ class Frontier:
             else:
                 d = draft.new_draft(g, max(map(len, orders)))
                 self._found = Pareto(measured(g, order, d) for order in orders)
+            self._settle(self._found)
         return self._found
+
+    def _settle(self, found: Pareto) -> None:
+        """Tidying may lower a peak, and the floor must be the peak of its schedule."""
+        while (lowest := found.lowest()).peak_bytes < self.unfitted_bytes:
+            it = tidied(self.graph, self._tables, lowest)
+            if it.peak_bytes == lowest.peak_bytes:
+                return
+            found.add(it)
 
     def _solve(self, progress: Progress | None) -> list[Found]:
         if self._solver == "anneal":

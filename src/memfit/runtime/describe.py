@@ -46,7 +46,7 @@ def describe(pilot: Pilot, latest: Latest, modules: Sequence[nn.Module]) -> Plan
         schedule = problem.schedule(room_bytes) or problem.leanest
         peak_bytes = schedule.peak_bytes
     step_seconds = problem.step.graph.cost_seconds or 1.0
-    points = problem.frontier.points()
+    points = problem.points()
     frontier = [Threshold(ground.base_bytes + peak, extra / step_seconds) for peak, extra in points]
     names = ModuleNames(modules)
     recomputed = _recomputed(problem, schedule, names, step_seconds, again=1)
@@ -94,7 +94,8 @@ def _recomputed(
         repeats = runs - (1 if owner.item and owner.item.is_backward else again)
         if repeats:
             where = names.of(owner.item) if owner.item else step.graph.operators[index].name
-            operators[where][name_of(owner.item.target) if owner.item else "stretch"] += repeats
+            for op in (*owner.fused, owner.item):
+                operators[where][name_of(op.target) if op else "stretch"] += repeats
             seconds[where] += repeats * step.graph.operators[index].cost_seconds
     rows = (
         Recomputed(where, dict(operators[where]), seconds[where] / step_seconds)

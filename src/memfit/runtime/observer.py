@@ -43,8 +43,8 @@ def active() -> "Observer | None":
 
 
 class Observer:
-    def __init__(self, ledger: Ledger, costs: Costs) -> None:
-        self.ledger, self._costs = ledger, costs
+    def __init__(self, ledger: Ledger, costs: Costs, backend: str) -> None:
+        self.ledger, self._costs, self.backend = ledger, costs, backend
         self.calls: list[GraphCall | StretchCall] = []
         self.has_started = False
         self.notes: dict[str, None] = {}

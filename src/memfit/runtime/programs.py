@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from memfit.compiler import kernels
 from memfit.compiler.costs import Costs
@@ -12,7 +13,7 @@ from memfit.compiler.ir import Op
 from memfit.compiler.joint import Joint
 from memfit.planner.graph import Schedule
 from memfit.planner.verify import Moment
-from memfit.runtime.step_graph import StepGraph
+from memfit.runtime.step_graph import Owner, StepGraph
 from memfit.runtime.trace import GraphCall, Scenario, Trace
 
 Program = Sequence[Callable[[State], None] | Emit]
@@ -37,6 +38,18 @@ class _Part:
     items: list[Op | Emit] = field(default_factory=list)
     before_bytes: list[int] = field(default_factory=list)
 
+    def add(self, call: Any, owner: Owner, before_bytes: int, costs: Costs) -> None:
+        """Between the operators of a kernel, the memory is what it would be if they were cut."""
+        items = [*owner.fused, owner.item]
+        for at, item in enumerate(items):
+            later = {value for op in items[at:] if isinstance(op, Op) for value in op.reads}
+            made = (
+                v for op in owner.fused[:at] for v in op.writes if v in later or v != op.writes[0]
+            )
+            self.items.append(item)  # type: ignore[arg-type]
+            made_bytes = sum(costs.size(call.joint.values[value]) for value in made)
+            self.before_bytes.append(before_bytes + made_bytes)
+
 
 def split(
     trace: Trace,
@@ -56,8 +69,7 @@ def split(
             if owner.item is None:
                 stretch_runs[owner.call] += 1
             else:
-                parts[owner.call].items.append(owner.item)
-                parts[owner.call].before_bytes.append(moment.before_bytes)
+                parts[owner.call].add(trace.calls[owner.call], owner, moment.before_bytes, costs)
 
     def finish(joint: Joint, program: list[Run | Emit], part: _Part) -> Program:
         program = _watching(joint, program, costs)

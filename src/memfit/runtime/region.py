@@ -11,6 +11,7 @@ from torch import fx
 from memfit._torch import capture, modes
 from memfit._torch.attention import with_eager_attention
 from memfit._torch.capture import NotCapturedError
+from memfit.compiler.channels import with_channels_last
 from memfit.compiler.joint import Joint
 from memfit.compiler.lower import Symbols, check_supported, lower
 from memfit.runtime import observer
@@ -44,7 +45,7 @@ class Region:
         if self._break:
             watching.notes[self._break] = None
         with watching.paused():
-            joint = self._joint(args)
+            joint = self._joint(args, watching.backend)
             if joint is not None:
                 results = watching.call_graph(joint, args, is_whole=self._break is None)
         if joint is None:
@@ -55,19 +56,21 @@ class Region:
             torch.set_grad_enabled(self._captured.leaves_grad_enabled)
         return results
 
-    def _joint(self, args: Sequence[Any]) -> Joint | None:
+    def _joint(self, args: Sequence[Any], backend: str) -> Joint | None:
         if self._refusal:
             return None
         sizes = self._symbols.bind(args)
-        is_new = bool(sizes) and sizes not in self._joints
-        if is_new and not all(mask.holds(dict(sizes)) for mask in self._masks):
-            return None
-        try:
-            joint = self._joints.pop(sizes, None) or lower(self._captured, sizes, args)
-        except NotCapturedError as refusal:
-            self._refusal = str(refusal)
-            return None
-        self._joints[sizes] = joint
+        joint = self._joints.pop((sizes, backend), None)
+        if joint is None:
+            if sizes and not all(mask.holds(dict(sizes)) for mask in self._masks):
+                return None
+            try:
+                joint = lower(self._captured, sizes, args)
+            except NotCapturedError as refusal:
+                self._refusal = str(refusal)
+                return None
+            joint = with_channels_last(joint) if backend == "inductor" else joint
+        self._joints[sizes, backend] = joint
         if len(self._joints) > _SHAPES_REMEMBERED:
             self._joints.popitem(last=False)
         return joint

@@ -57,7 +57,7 @@ def _rehearse(
     kwargs: Any,
     answer: int,
 ) -> Rehearsal:
-    observer = Observer(Ledger(pilot.device), pilot.costs)
+    observer = Observer(Ledger(pilot.device), pilot.costs, pilot.scheduler.backend)
     policy, guesser = _Lean(pilot, observer.ledger), _Guesser(answer)
     attributes, python_random = Attributes(modules), random.getstate()
     result, is_complete = None, False

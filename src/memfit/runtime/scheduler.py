@@ -5,7 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from memfit.compiler.costs import Costs
-from memfit.planner.frontier import Frontier
+from memfit.planner.frontier import Frontier, Point
 from memfit.planner.graph import Schedule
 from memfit.planner.verify import verify
 from memfit.report.progress import progress
@@ -16,6 +16,7 @@ from memfit.runtime.trace import Resume, Scenario, Trace
 from memfit.sizes import format_size
 
 _REMEMBERED = 32
+_FUSED_TRIES = 2
 _WORTH_A_CHANGE = 0.005
 """A schedule that still fits is kept, unless another saves this share of the step's time."""
 
@@ -48,7 +49,19 @@ class Problem:
         self.chosen_for_bytes = -1
         self.probe_bytes = 0
         """With much more room than this, more of its operators could be measured."""
+        self.fused: Problem | None = None
+        """The same step as Inductor will run it."""
+        self.unfused: Frontier | None = None
+        """Of such a one: the frontier of its first step, which runs PyTorch's own kernels."""
         self._leanest: Schedule | None = None
+
+    def points(self) -> list[Point]:
+        """Those that the first step can keep to as well."""
+        points = self.frontier.points()
+        floor_bytes = self.unfused.points()[-1].peak_bytes if self.unfused else 0
+        below = [point for point in points if point.peak_bytes <= floor_bytes]
+        floor = [point._replace(peak_bytes=floor_bytes) for point in below[:1]]
+        return [*points[: len(points) - len(below)], *floor]
 
     def schedule(self, room_bytes: int) -> Schedule | None:
         with progress("Planning") as show:
@@ -110,35 +123,68 @@ class Scheduler:
         )
         if last and last.peak_bytes <= room_bytes <= problem.chosen_for_bytes:
             return last
-        schedule = problem.schedule(room_bytes)
-        assert schedule is not None
         problem.chosen_for_bytes = room_bytes
-        step = problem.step
+        best = self._fused(problem, probe_bytes) if may_compile else problem
+        schedule = best.schedule(room_bytes)
         if last and last.peak_bytes <= room_bytes:
-            saving = last.schedule.extra_seconds - schedule.extra_seconds
-            if saving <= _WORTH_A_CHANGE * step.graph.cost_seconds:
+            saving = last.schedule.extra_seconds - (schedule or last.schedule).extra_seconds
+            if saving <= _WORTH_A_CHANGE * best.step.graph.cost_seconds:
                 return last
 
+        # Generated code may hold more than was foreseen. The unfused plan fits in any case.
+        level_bytes = room_bytes
+        for _ in range(_FUSED_TRIES if best is not problem else 0):
+            if not (schedule := best.schedule(level_bytes)):
+                break
+            choice = self._choice(best, schedule, room_bytes, probe_bytes, may_compile)
+            if choice.peak_bytes <= room_bytes:
+                problem.choice = choice
+                return choice
+            level_bytes = schedule.peak_bytes - (choice.peak_bytes - room_bytes)
+        schedule = problem.schedule(room_bytes)
+        assert schedule is not None
+        problem.choice = self._choice(problem, schedule, room_bytes, probe_bytes, may_compile)
+        return problem.choice
+
+    def _fused(self, problem: Problem, probe_bytes: int) -> Problem:
+        if problem.resume or not self._inductor or self._inductor.failure:
+            return problem
+        if problem.fused is None:
+            step = step_graph.build_fused(problem.trace, problem.scenario, self.costs, probe_bytes)
+            problem.fused = Problem(problem.trace, problem.scenario, None, step, self._solver)
+            problem.fused.unfused = problem.frontier
+        return problem.fused
+
+    def _choice(
+        self,
+        problem: Problem,
+        schedule: Schedule,
+        room_bytes: int,
+        probe_bytes: int,
+        compiles: bool,
+    ) -> Choice:
+        step, job = problem.step, None
         moments = verify(step.graph, schedule)
         turn = schedule.order.index(step.turn)
         backward_bytes = max(moment.peak_bytes for moment in moments[turn + 1 :])
-        job = None
-        if self._inductor and may_compile:
-            job = self._inductor.job(room_bytes, probe_bytes)
         with progress("Compiling") as show:
-            backend: Compile | None = job and functools.partial(job.compile, show=show)  # type: ignore[assignment]
-            plans = split(
-                problem.trace, problem.scenario, step, schedule, moments, self.costs, backend
-            )
+            while True:
+                if self._inductor and compiles:
+                    job = self._inductor.job(room_bytes, probe_bytes, problem.unfused is not None)
+                backend: Compile | None = job and functools.partial(job.compile, show=show)  # type: ignore[assignment]
+                plans = split(
+                    problem.trace, problem.scenario, step, schedule, moments, self.costs, backend
+                )
+                if not job or job.peak_bytes > room_bytes or job.build():
+                    break
         compiled_bytes = job.peak_bytes if job else 0
-        problem.choice = Choice(
+        return Choice(
             problem,
             schedule,
             plans,
             peak_bytes=max(schedule.peak_bytes, compiled_bytes),
             turn_bytes=moments[turn].before_bytes,
             backward_bytes=max(backward_bytes, compiled_bytes),
-            is_compiled=may_compile,
+            is_compiled=compiles,
             notes=job.notes() if job else (),
         )
-        return problem.choice

@@ -38,7 +38,7 @@ class Step:
         self.journal = journal
         """Kept until a step like this one has been seen to its end."""
         self.ledger = Ledger(pilot.device)
-        self.observer = Observer(self.ledger, pilot.costs)
+        self.observer = Observer(self.ledger, pilot.costs, pilot.scheduler.backend)
         self.ground = pilot.ground()
         self.budget_bytes = pilot.limit_bytes(self.ground)
         self.trace: Trace | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from memfit._torch.tensors import name_of
-from memfit.compiler import kernels
+from memfit.compiler import fusion, kernels
 from memfit.compiler.costs import Costs
 from memfit.compiler.execute import Emit
 from memfit.compiler.ir import Op
@@ -32,6 +32,8 @@ class Owner(NamedTuple):
     call: int
     item: Op | Emit | None
     """None for the recomputation of a stretch."""
+    fused: tuple[Op, ...] = ()
+    """What runs before the item, in the same kernel."""
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,21 @@ def build(
     return _Builder(trace, scenario, costs, room_bytes).build(resume)
 
 
+def build_fused(trace: Trace, scenario: Scenario, costs: Costs, room_bytes: int) -> StepGraph:
+    """The whole step, with one operator for each kernel that Inductor is expected to make."""
+    builder = _Builder(trace, scenario, costs, room_bytes)
+    builder.fuses = True
+    return builder.build(None)
+
+
 class _Builder:
     def __init__(self, trace: Trace, scenario: Scenario, costs: Costs, room_bytes: int) -> None:
         self.trace, self.scenario, self.costs, self.room_bytes = trace, scenario, costs, room_bytes
         self.sizes = [slot.nbytes for slot in trace.slots]  # Slot `k` is storage `k`.
         self.operators: list[Operator] = []
         self.owners: dict[int, Owner] = {}
-        self.is_measured = True
+        self.is_measured, self.fuses = True, False
+        self.kernels: dict[Op, fusion.Kernel | None] = {}
         self.storages: list[dict[int, int]] = [{} for _ in trace.calls]
         """For each call, where its values are. Those from outside the step are nowhere."""
         self.roots: list[list[int]] = [[] for _ in trace.calls]
@@ -138,21 +148,28 @@ class _Builder:
         start: int | None = None,
     ) -> None:
         """`start` is an empty storage, the first of the call's backward pass."""
-        where, shared = self.storages[index], joint.shared
-        inputs = tuple(where[value] for value in op.reads if value in where)
+        where, kernel = self.storages[index], self.kernels.get(op)
+        if kernel is None and op in self.kernels:
+            return
+        inputs = tuple(where[value] for value in (kernel or op).reads if value in where)
         if start is not None and max(inputs, default=-1) < start:
             inputs += (start,)
-        forms = kernels.in_place_forms(op, joint.values)
-        overwrites = tuple(where[value] for value in forms if value not in shared)
-        for value in op.writes:
+        fused = kernel.ops[:-1] if kernel else ()
+        forms = {} if fused else kernels.in_place_forms(op, joint.values)
+        overwrites = tuple(where[value] for value in forms if value not in joint.shared)
+        writes = (kernel or op).writes
+        for value in writes:
             size = self.costs.size(joint.values[value])
             where[value] = slots[value] if value in slots else self.storage(size)
+        if not slots.keys().isdisjoint(writes):
+            rerun = Rerun.NEVER  # The program holds the first copy, so a second would count twice.
         cost = self.costs.of(op, joint.values, self.room_bytes)
-        self.is_measured &= cost.is_measured or not op.writes
-        self.owners[len(self.operators)] = Owner(index, op)
-        outputs = tuple(where[value] for value in op.writes)
+        self.is_measured &= cost.is_measured or not writes
+        self.owners[len(self.operators)] = Owner(index, op, fused)
+        ends = inputs, tuple(where[value] for value in writes)
+        seconds, workspace_bytes = (kernel.seconds, 0) if kernel else cost[:2]
         self.operators.append(
-            Operator(name_of(op.target), inputs, outputs, *cost[:2], rerun, overwrites, index)
+            Operator(name_of(op.target), *ends, seconds, workspace_bytes, rerun, overwrites, index)
         )
 
     def forward(self) -> None:
@@ -176,10 +193,11 @@ class _Builder:
     def graph_forward(self, index: int, call: GraphCall) -> list[int]:
         joint, where, slots = call.joint, self.storages[index], dict(call.output_slots)
         where.update(call.input_slots)
+        if self.fuses:
+            later = joint.shared.union(*(op.reads for op in joint.full_backward))
+            self.kernels |= fusion.fused(joint.forward, joint.values, later)
         for op in joint.forward:
-            # The program holds the first copy of an output, so a second would count twice.
-            is_output = not slots.keys().isdisjoint(op.writes)
-            self.add(index, joint, op, Rerun.NEVER if is_output else op.rerun, slots)
+            self.add(index, joint, op, op.rerun, slots)
         self.roots[index] += [where[value] for value in sorted(joint.roots) if value in where]
         return [
             where[value] for value in sorted(joint.given | joint.result_values) if value in where
@@ -273,7 +291,9 @@ class _Builder:
                 self.mark("a finished gradient", outputs=[gradient])
                 self.send(index, flows[number], gradient)
             return
-        ops: Iterable[Op] = backward.ops[len(joint.forward) :]
+        ops = backward.ops[len(joint.forward) :]
+        if self.fuses:
+            self.kernels |= fusion.fused(ops, joint.values, emits)
         for op in ops if held is None else _with_missing(joint, ops, held):
             is_replay = held is not None and op.rerun is Rerun.AFTER_FIRST
             self.add(index, joint, op, Rerun.FREELY if is_replay else op.rerun, {}, start)

@@ -1,0 +1,130 @@
+"""For Inductor on the CPU: keeps the images between convolutions with their channels last.
+
+Inductor runs convolutions that way. A program is compiled in pieces, and would otherwise turn its
+images back at the end of each. An operator that is not known here gets the layout that it was
+traced with, and so does everything that leaves the call.
+"""
+
+import dataclasses
+import functools
+
+import torch
+
+from memfit._torch.modes import without_modes
+from memfit._torch.tensors import name_of
+from memfit.compiler import kernels
+from memfit.compiler.ir import Layout, Op, Ref, Value, mapped
+from memfit.compiler.joint import Joint
+
+_CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
+_FOLLOWERS = kernels.ELEMENTWISE | {"_to_copy", "cat", "hardtanh"}
+_ANY_LAYOUT = frozenset({"apply_mask", "mean", "relayout", "sum"})
+_BY_INDEX = frozenset({"expand", "getitem", "slice", "split", "split_with_sizes"})
+"""Views that do not depend on strides."""
+
+
+def with_channels_last(joint: Joint) -> Joint:
+    if not any(map(_is_convolution, joint.forward)):
+        return joint
+    rewrite = _Rewrite(joint)
+    forward = rewrite.run(joint.forward, joint.result_values)
+    backward = rewrite.run(joint.full_backward, frozenset(joint.gradients.values()))
+    return dataclasses.replace(
+        joint, values=tuple(rewrite.values), forward=forward, full_backward=backward, _backwards={}
+    )
+
+
+def _is_convolution(op: Op) -> bool:
+    is_plane = op.refs and all(len(ref.layout.shape) in (1, 4) for ref in op.refs)
+    on_cpu = is_plane and op.refs[0].layout.device.type == "cpu"
+    return bool(on_cpu) and name_of(op.target) in _CONVOLUTIONS
+
+
+class _Rewrite:
+    def __init__(self, joint: Joint) -> None:
+        self.values = list(joint.values)
+        self._ops: list[Op] = []
+        self._twins: dict[int, int] = {}
+        """For a traced value, the one with its channels last that is made in its place."""
+        self._restored: set[int] = set()
+        self._copies: dict[Ref, Ref] = {}
+
+    def run(self, ops: tuple[Op, ...], leaving: frozenset[int]) -> tuple[Op, ...]:
+        self._ops = []
+        for op in ops:
+            self._add(op)
+            for value in leaving.intersection(op.writes):
+                self._traced(op, Ref(value, self.values[value].layout))
+        return tuple(self._ops)
+
+    def _add(self, op: Op) -> None:
+        name, outputs = name_of(op.target), op.outputs
+        is_native = not kernels.is_foreign(op.target)
+        follows = name in _FOLLOWERS and "memory_format" not in op.kwargs and self._is_image(op)
+        has_twin = is_native and any(ref.value in self._twins for ref in op.refs)
+        if (is_native and _is_convolution(op)) or (
+            has_twin and (follows or name in kernels.ON_IMAGES)
+        ):
+            look_up = functools.partial(self._last, op, follows)
+            outputs = tuple(map(self._twin, outputs))
+        elif has_twin and name in _ANY_LAYOUT:
+            look_up = functools.partial(self._either, op)
+        else:
+            look_up = functools.partial(self._traced, op)
+        args, kwargs = mapped(Ref, look_up, (op.args, op.kwargs))
+        self._ops.append(dataclasses.replace(op, args=args, kwargs=kwargs, outputs=outputs))
+
+    def _is_image(self, op: Op) -> bool:
+        return len(op.writes) == 1 and len(self.values[op.writes[0]].layout.shape) == 4
+
+    def _new(self, layout: Layout) -> Ref:
+        self.values.append(Value(layout, layout.dense_bytes))
+        return Ref(len(self.values) - 1, layout)
+
+    def _twin(self, value: int | None) -> int | None:
+        if value is None or len((layout := self.values[value].layout).shape) != 4:
+            return value
+        if not layout.is_dense or layout.dense_bytes != self.values[value].nbytes:
+            return value
+        self._twins[value] = self._new(layout.channels_last()).value
+        return self._twins[value]
+
+    def _copy(self, near: Op, source: Ref, value: int) -> None:
+        args = (source, self.values[value].layout)
+        place = {"is_backward": near.is_backward, "modules": near.modules, "lines": near.lines}
+        self._ops.append(Op(kernels.relayout, args, {}, (value,), **place))  # type: ignore[arg-type]
+
+    def _traced(self, op: Op, ref: Ref) -> Ref:
+        if ref.value in self._twins and ref.value not in self._restored:
+            self._restored.add(ref.value)
+            twin = self._twins[ref.value]
+            self._copy(op, Ref(twin, self.values[twin].layout), ref.value)
+        return ref
+
+    def _either(self, op: Op, ref: Ref) -> Ref:
+        """The same view of the twin, where that can be had."""
+        is_known = ref.is_whole or ref.views
+        by_index = is_known and all(name_of(view.target) in _BY_INDEX for view in ref.views)
+        if ref.value not in self._twins or not by_index:
+            return self._traced(op, ref)
+        twin = self._twins[ref.value]
+        layout = self.values[twin].layout
+        with without_modes():
+            seen = layout._replace(device=torch.device("meta")).empty()
+            for view in ref.views:
+                seen = view.target(seen, *view.args, **view.kwargs)
+        layout = layout._replace(shape=tuple(seen.shape), stride=seen.stride())
+        offset_bytes = int(seen.storage_offset()) * layout.dtype.itemsize
+        return Ref(twin, layout, offset_bytes, ref.is_whole, ref.views)
+
+    def _last(self, op: Op, may_have_gaps: bool, ref: Ref) -> Ref:
+        ref = self._either(op, ref)
+        if len(ref.layout.shape) != 4:
+            return ref
+        wanted = ref.layout.channels_last()
+        if wanted.same_as(ref.layout.densified() if may_have_gaps else ref.layout):
+            return ref
+        if ref not in self._copies:
+            self._copies[ref] = self._new(wanted)
+            self._copy(op, ref, self._copies[ref].value)
+        return self._copies[ref]
