@@ -108,10 +108,11 @@ def test_the_optimum_lies_between_the_bound_and_the_search_which_mostly_finds_it
     assert sum(outcomes) > 0.75 * len(outcomes)
 
 
-def test_the_exact_solver_gives_up_on_a_large_graph_and_says_what_to_use(monkeypatch):
+@pytest.mark.parametrize(("count", "operators"), [(5, 131), (400, "10,401")])
+def test_the_exact_solver_gives_up_and_says_what_to_use(monkeypatch, count, operators):
     monkeypatch.setattr(exact, "MOST_STATES", 10_000)
-    with pytest.raises(ValueError, match=r'261 operators.*solver="anneal"'):
-        Frontier(layers(10), "exact").leanest()
+    with pytest.raises(ValueError, match=f'{operators} operators.*solver="anneal"'):
+        Frontier(layers(count), "exact").leanest()
 
 
 def test_a_short_chain_is_planned_as_well_as_it_can_be():

@@ -75,10 +75,8 @@ def new_draft(g: Tables, length: int) -> Draft:
     """With room for orders of up to this length."""
     runs = len(g.ops) + 2 * (length + MOST_INSERTS)
     writes = g.ops["writes_to"] - g.ops["writes_from"]
-    reads = g.ops["reads_to"] - g.ops["reads_from"]
     copies = len(g.values) + runs * int(writes[g.ops["rerun"] != NEVER].max(initial=1))
-    changes = 4 * (len(g.reads) + len(g.values)) + runs * 4
-    changes += 4 * MOST_INSERTS * int((reads + writes)[g.ops["rerun"] != NEVER].max(initial=1))
+    changes = 32 * MOST_INSERTS + len(g.reads) + 2 * len(g.values)
     return Draft(
         runs=np.zeros(runs, _RUN),
         last=np.zeros(copies, np.int64),
@@ -235,13 +233,23 @@ def _is_free(g: Tables, value: int) -> bool:
 
 
 @kernel
+def _has_room(g: Tables, d: Draft, index: int) -> bool:
+    """Whether the log can take one more run of the operator. Compiled code checks no index."""
+    op = g.ops[index]
+    rows = 4 + op.reads_to - op.reads_from + 2 * (op.writes_to - op.writes_from)
+    return d.counts[0].logged + rows <= len(d.log)
+
+
+@kernel
 def insert(g: Tables, d: Draft, index: int, at: int) -> int:
     """Runs an operator before a position. Gives the run, or -1, after which the edit is void."""
     c, runs, op = d.counts[0], d.runs, g.ops[index]
     inserted = c.open_runs - c.runs
     key = (at << SHIFT) - (1 << (SHIFT - 1)) + inserted
     older = run_before(runs, index, key)
-    if op.rerun == NEVER or (op.rerun != FREELY and older == index) or inserted == MOST_INSERTS:
+    if op.rerun == NEVER or (op.rerun != FREELY and older == index):
+        return -1
+    if inserted == MOST_INSERTS or not _has_room(g, d, index):
         return -1
     run, it = c.open_runs, runs[c.open_runs]
     it.key, it.op, it.copies, it.is_touched, it.change_bytes = key, index, c.open_copies, 0, 0
@@ -285,7 +293,7 @@ def _is_read(g: Tables, d: Draft, run: int) -> bool:
 def remove(g: Tables, d: Draft, run: int) -> bool:
     """Its readers get the older copies. False, with nothing changed, if it has to stay."""
     c, runs, it = d.counts[0], d.runs, d.runs[run]
-    if it.op < 0:
+    if it.op < 0 or not _has_room(g, d, it.op):
         return False
     op = g.ops[it.op]
     if it.older == it.op and (op.rerun != FREELY or it.newer < 0 or _is_read(g, d, run)):

@@ -15,11 +15,15 @@ from typing import NamedTuple
 
 from memfit.planner.graph import Graph, Rerun
 
-MOST_STATES = 1_000_000
+MOST_OPERATORS, MOST_STATES = 150, 1_000_000
 
 
 class TooLargeError(ValueError):
-    """The exact solver has given up."""
+    def __init__(self, operators: int) -> None:
+        super().__init__(
+            f"A step of {operators:,} operators is too much for the exact solver, which suits a "
+            'few dozen. Use solver="anneal": its plan says how far it can be from the best.'
+        )
 
 
 class _State(NamedTuple):
@@ -33,6 +37,8 @@ class _State(NamedTuple):
 
 def frontier_orders(graph: Graph) -> Iterator[list[int]]:
     """Each is the cheapest that peaks below the one before."""
+    if len(graph.operators) > MOST_OPERATORS:
+        raise TooLargeError(len(graph.operators))
     solver, budget_bytes = _Solver(graph), math.inf
     while found := solver.cheapest(budget_bytes):
         order, peak_bytes = found
@@ -94,7 +100,9 @@ class _Solver:
                 rank = spent + self._seconds(due & before.ran), due.bit_count()
                 entry = max(peak_bytes, nbytes), next(tie), spent, before, (index, path)
                 heapq.heappush(queue, (*rank, *entry))
-                self._count_state()
+                self._states += 1
+            if self._states > MOST_STATES:
+                raise TooLargeError(len(self._ops))
         return None
 
     def _steps(self, state: _State) -> Iterator[tuple[int, _State, int]]:
@@ -115,14 +123,6 @@ class _Solver:
                 nbytes -= self._bytes(1 << op.outputs[0])
             ran, left = state.ran | 1 << index, state.anchors_left - is_anchor
             yield index, _State(wanted, ran, left, op.part), nbytes
-
-    def _count_state(self) -> None:
-        self._states += 1
-        if self._states > MOST_STATES:
-            raise TooLargeError(
-                f"The exact solver gave up on a step of {len(self._ops)} operators, after "
-                f'{MOST_STATES:,} states. It suits a few dozen. Use solver="anneal".'
-            )
 
 
 def _unwound(path: tuple | None) -> Iterator[int]:
