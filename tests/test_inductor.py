@@ -63,7 +63,8 @@ import sys, torch, memfit
 from torch import nn
 model = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(8, 8), nn.GELU())))
 memfit.fit(model, 0.5, optimizer=[], backend=sys.argv[1])
-model(torch.randn(4096, 8)).sum().backward()
+for _ in range(2):
+    model(torch.randn(4096, 8)).sum().backward()
 assert memfit.plan_of(model).recomputed and model[0].weight.grad.any()
 """
 
@@ -75,3 +76,19 @@ def test_without_a_compiler(backend, warns, tmp_path):
     done = subprocess.run(command, env=bare, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert ("Inductor could not compile" in done.stderr) == warns
+
+
+def test_a_plan_for_inductor_knows_that_a_fused_chain_allocates_less():
+    class Chain(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            return x + (x * x * 0.5 + x).tanh() * 0.1
+
+    def plan(backend):
+        small = job(lambda: Stack(block=lambda: Chain(32, 32), depth=4), tolerance=1e-3)
+        return small.check(lambda peak: 0.6 * peak, backend=backend)[1].plan
+
+    eager, compiled = plan("eager"), plan("inductor")
+    assert compiled.unfitted_bytes < eager.unfitted_bytes
+    assert compiled.frontier[-1].peak_bytes == pytest.approx(eager.frontier[-1].peak_bytes, 0.05)
+    assert re.search(r"compiled (\d+) of \1 ", str(compiled))

@@ -141,6 +141,9 @@ class Job:
             return before_bytes[at] + fresh_bytes + workspace_bytes
 
         def cut(start: int, stop: int) -> Iterator[Item]:
+            while start < stop and isinstance(emit := program[start], Emit):
+                yield emit  # It may have been put off, so its `before_bytes` is of another moment.
+                start += 1
             runs = [item for item in program[start:stop] if isinstance(item, Run)]
             eager_bytes = max(map(as_it_is, range(start, stop)), default=0) if len(runs) < 2 else 0
             piece = None
