@@ -4,14 +4,26 @@ import dataclasses
 import struct
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, BinaryIO
+from typing import Annotated, BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
 
 from memfit.errors import UnreadableFileError
 from memfit.formats.unpack import MAGIC
-from memfit.timeline.log import EVENT, About, Category, Device, Frame, Log, Phase, Site
+from memfit.timeline.log import (
+    EVENT,
+    About,
+    Buffer,
+    Category,
+    CompiledGraph,
+    Device,
+    FittedPlan,
+    Frame,
+    Log,
+    Phase,
+    Site,
+)
 from memfit.timeline.thinning import thinned
 
 VERSION = 1
@@ -21,7 +33,18 @@ _MOST_EVENTS = 2**20
 _MOST_TABLE_BYTES = 2**30
 
 _Index = Annotated[int, msgspec.Meta(ge=0)]
-_SiteRow = tuple[_Index, str | None, str | None, str | None, Phase | None, Category, bool]
+
+
+class _SiteRow(NamedTuple):
+    stack: _Index
+    module: str | None
+    operator: str | None
+    node: str | None
+    phase: Phase | None
+    category: Category
+    tracks_grad: bool
+    shape: str | None = None
+    buffer: Buffer | None = None
 
 
 class _Tables(msgspec.Struct, omit_defaults=True):
@@ -30,6 +53,8 @@ class _Tables(msgspec.Struct, omit_defaults=True):
     sites: list[_SiteRow] = []
     devices: dict[_Index, Device] = {}
     about: About | None = None
+    graphs: list[CompiledGraph] = []
+    plans: list[FittedPlan] = []
 
 
 class Writer:
@@ -49,11 +74,14 @@ class Writer:
         sites: Sequence[Site],
         devices: Mapping[int, Device],
         about: About | None = None,
+        news: Sequence[CompiledGraph | FittedPlan] = (),
     ) -> None:
-        """`sites` and `devices` are all there are so far."""
+        """`sites` and `devices` are all there are so far. News replace those of the same name."""
         tables = _Tables(devices={} if devices == self._devices else dict(devices))
         for site in sites[self._site_count :]:
-            tables.sites.append((self._stack_number(site.stack, tables), *site[1:]))
+            tables.sites.append(_SiteRow(self._stack_number(site.stack, tables), *site[1:]))
+        tables.graphs = [it for it in news if isinstance(it, CompiledGraph)]
+        tables.plans = [it for it in news if isinstance(it, FittedPlan)]
         self._site_count, self._devices = len(sites), dict(devices)
         starts = range(0, max(len(events), 1), _MOST_EVENTS)
         for start in starts:
@@ -83,7 +111,7 @@ class Writer:
 
 
 def write(log: Log, file: BinaryIO) -> None:
-    Writer(file).append(log.events, log.sites, log.devices, log.about)
+    Writer(file).append(log.events, log.sites, log.devices, log.about, [*log.graphs, *log.plans])
 
 
 def read(file: BinaryIO) -> Log:
@@ -104,7 +132,8 @@ def read(file: BinaryIO) -> Log:
     if left_out:
         note = f"the run is long, so {left_out:,} events of short-lived blocks are left out"
         about = dataclasses.replace(about, notes=(*about.notes, note))
-    return Log(events, contents.sites, contents.devices, about)
+    graphs, plans = tuple(contents.graphs.values()), tuple(contents.plans.values())
+    return Log(events, contents.sites, contents.devices, about, graphs, plans)
 
 
 class _Contents:
@@ -114,6 +143,8 @@ class _Contents:
         self.sites: list[Site] = []
         self.devices: dict[int, Device] = {}
         self.about = About()
+        self.graphs: dict[str, CompiledGraph] = {}
+        self.plans: dict[str, FittedPlan] = {}
 
     def add(self, tables: _Tables, events: np.ndarray) -> np.ndarray:
         self._frames += tables.frames
@@ -121,6 +152,8 @@ class _Contents:
         self.sites += [Site(self._stacks[row[0]], *row[1:]) for row in tables.sites]
         self.devices |= tables.devices
         self.about = tables.about or self.about
+        self.graphs |= {graph.name: graph for graph in tables.graphs}
+        self.plans |= {plan.model: plan for plan in tables.plans}
         return events
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from memfit.report.svg import frontier_svg
 from memfit.sizes import format_size
 
-_ROWS = 12
+_ROWS, _FACTS = 12, 6
 
 
 class Threshold(NamedTuple):
@@ -45,6 +45,8 @@ class Plan:
     """In a distributed job."""
     least_overhead: float = 0.0
     """No plan within the budget can cost less, for this graph and these costs."""
+    aliasing: tuple[str, ...] = ()
+    """What the captured graphs change in place, and what shares memory."""
 
     @property
     def gap(self) -> float:
@@ -77,6 +79,8 @@ class Plan:
             f"  floor  {format_size(lowest.peak_bytes)} at {lowest.overhead:+.1%}",
             "  recomputed, by module:" if self.recomputed else "  nothing is recomputed",
             *self._rows(),
+            *(f"  aliasing: {fact}" for fact in self.aliasing[:_FACTS]),
+            *[f"  aliasing: {len(self.aliasing) - _FACTS} more"] * (len(self.aliasing) > _FACTS),
             *(f"  note: {note}" for note in self.notes),
         ]
         return "\n".join(lines)

@@ -8,6 +8,7 @@ from memfit.timeline.log import Kind
 
 ADDRESSED = np.zeros(256, bool)
 ADDRESSED[[*range(Kind.ALLOCATE, Kind.GRADIENT + 1), Kind.HINT, Kind.HELD]] = True
+ADDRESSED[[Kind.SHAPE, Kind.BUFFER]] = True
 
 
 class Blocks(NamedTuple):

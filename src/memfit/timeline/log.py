@@ -68,9 +68,13 @@ class Kind(enum.IntEnum):
     """A search of Python's objects finds a tensor on the block that has no autograd graph."""
     HISTORY = 17
     """The allocator's history starts. The segments before this were there already."""
+    SHAPE = 18
+    """The block holds a tensor of the site's shape."""
+    BUFFER = 19
+    """The block is the site's buffer of compiled code. `detail` is `REUSED` if it was another."""
 
 
-BOUND = 1
+BOUND = REUSED = 1
 BRIEF = 1
 """Freed by the operator call that allocated it."""
 COLLECTED = 2
@@ -109,6 +113,17 @@ class Frame(NamedTuple):
     function: str
 
 
+class Buffer(NamedTuple):
+    """A place in code that Inductor generated."""
+
+    graph: str
+    """The name of a `CompiledGraph`, and the pass, as in "0/0 backward"."""
+    name: str | None
+    """None for a kernel's workspace."""
+    kernel: str | None
+    """The first that writes it."""
+
+
 class Site(NamedTuple):
     """A place in a program. In the backward pass, stack and module are the forward operator's."""
 
@@ -122,6 +137,9 @@ class Site(NamedTuple):
     category: Category = Category.UNKNOWN
     """Of what is allocated here, until there is better evidence."""
     tracks_grad: bool = False
+    shape: str | None = None
+    """As in "float32[8, 128]"."""
+    buffer: Buffer | None = None
 
 
 @dataclass(frozen=True)
@@ -152,6 +170,36 @@ class About:
     notes: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class CompiledGraph:
+    name: str
+    """PyTorch's compile id, as its logs give it."""
+    where: str | None = None
+    """The function that it was captured from."""
+    wrappers: tuple[str, ...] = ()
+    """The files that Inductor generated for it."""
+    aliasing: tuple[str, ...] = ()
+    """Sentences on what it changes in place, and on what shares memory."""
+
+
+@dataclass(frozen=True)
+class FittedPlan:
+    """The fields are those of `memfit.Plan`."""
+
+    model: str
+    device: str
+    budget_bytes: int
+    peak_bytes: int
+    unfitted_bytes: int
+    overhead: float
+    least_overhead: float
+    backend: str
+    frontier: tuple[tuple[int, float], ...]
+    recomputed: tuple[tuple[str, dict[str, int], float], ...]
+    notes: tuple[str, ...] = ()
+    aliasing: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Log:
     events: np.ndarray
@@ -159,6 +207,9 @@ class Log:
     devices: dict[int, Device]
     """By the number that events use: 0 for the CPU, and 1 + n for cuda:n."""
     about: About = field(default_factory=About)
+    graphs: tuple[CompiledGraph, ...] = ()
+    plans: tuple[FittedPlan, ...] = ()
+    """The latest of each fitted model."""
 
 
 class Sites:

@@ -20,6 +20,7 @@ ALLOCATION = np.dtype(
         ("address", "u8"),
         ("site", "i4"),
         ("owner", "i4"),
+        ("shape", "i4"),
         ("stream", "u2"),
         ("category", "u1"),
         ("is_older", "?"),
@@ -28,7 +29,10 @@ ALLOCATION = np.dtype(
         ("is_held_by_graph", "?"),
     ]
 )
-"""An allocation is alive at the ticks from `birth` up to, and not at, `death`."""
+"""An allocation is alive at the ticks from `birth` up to, and not at, `death`.
+
+`site` is where it was made, `owner` a site that has its module, and `shape` one that has its shape.
+"""
 
 
 class Failure(NamedTuple):
@@ -163,6 +167,8 @@ def _allocations(log: Log, device: int) -> np.ndarray:
     by_collector = (log.events["kind"] == Kind.FREE) & (log.events["detail"] == COLLECTED)
     rows["was_collected"] = _named_by(by_collector, blocks)
     rows["is_held_by_graph"] = _held_by_graph(log, blocks, rows["site"])
+    shaped = np.flatnonzero((log.events["kind"] == Kind.SHAPE) & (blocks.of_event >= 0))[::-1]
+    rows["shape"][blocks.of_event[shaped]] = log.events["site"][shaped]  # The first counts.
 
     reused = np.flatnonzero(verdict.gradient_since >= 0)
     if not len(reused):
