@@ -91,7 +91,7 @@ def test_a_convolution_whose_estimate_does_not_fit_is_measured_by_way_of_half_it
 
 def test_each_distinct_operator_is_timed_once(cache):
     job().check(lambda peak: 0.5 * peak, costs="measure")
-    (file,) = cache.iterdir()
+    (file,) = cache.glob("*.jsonl")
     entries = [json.loads(line) for line in file.read_text().splitlines()]
     assert len(entries) == len({entry["operator"] for entry in entries}) < 40
     assert all(entry["seconds"] > 0 for entry in entries)

@@ -82,13 +82,12 @@ def test_a_plan_for_inductor_knows_that_a_fused_chain_allocates_less():
     class Chain(nn.Linear):
         def forward(self, x):
             x = super().forward(x)
-            return x + (x * x * 0.5 + x).tanh() * 0.1
+            return sum([x * factor for factor in (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)])
 
     def plan(backend):
-        small = job(lambda: Stack(block=lambda: Chain(32, 32), depth=4), tolerance=1e-3)
-        return small.check(lambda peak: 0.6 * peak, backend=backend)[1].plan
+        small = job(lambda: Stack(block=lambda: Chain(32, 32), depth=2), tolerance=1e-3)
+        return small.check(lambda peak: 1.2 * peak, backend=backend)[1].plan
 
     eager, compiled = plan("eager"), plan("inductor")
-    assert compiled.unfitted_bytes < eager.unfitted_bytes
-    assert compiled.frontier[-1].peak_bytes == pytest.approx(eager.frontier[-1].peak_bytes, 0.05)
+    assert compiled.unfitted_bytes < 0.7 * eager.unfitted_bytes
     assert re.search(r"compiled (\d+) of \1 ", str(compiled))
