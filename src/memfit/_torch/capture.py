@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import itertools
-import re
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,12 +20,11 @@ from torch._functorch._aot_autograd import descriptors
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 
-ModulePath = tuple[tuple[int, str], ...]
-"""The `id` and class name of each module that code is in, from the outermost."""
+from memfit._torch.compilations import Capture, watching
+from memfit._torch.origins import ModulePath
 
 _ENTRY = "memfit_step"
 _entry_numbers = itertools.count()
-_TRACED_CALL = re.compile(r'File "(.+)", line (\d+), in (.+)')
 _DYNAMO_SETTINGS = {
     # Sizes and numbers that depend on data end a graph, since a plan needs them beforehand.
     "capture_scalar_outputs": False,
@@ -72,8 +70,7 @@ class Captured:
     leaves_grad_enabled: bool | None
     owner: ModulePath
     """The module whose method the graph comes from, if there is one."""
-    metadata: Any
-    """AOTAutograd's `ViewAndMutationMeta`."""
+    capture: Capture
 
 
 def compile_with(backend: Callable[..., Any]) -> Callable[..., Any]:
@@ -114,18 +111,23 @@ def is_compiling() -> bool:
 
 def trace_joint(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Captured:
     """Call inside a backend, so that the guards that tracing adds are installed."""
+    seen: list[Any] = []
     try:
         # People leave autocast before they call backward().
         settings = torch._functorch.config.patch(backward_pass_autocast="off")
         # Otherwise a draw that nothing reads is dropped, and all later draws differ from eager's.
         draws = torch._inductor.config.patch(fallback_random=True)
         with settings, draws, _native_upsampling(), contextlib.ExitStack() as stack:
+            stack.enter_context(watching(seen.append))
             joint = aot_export_joint_with_descriptors(stack, graph, tuple(example_inputs))
     except RestartAnalysis:
         raise
     except Exception as error:
         raise NotCapturedError(f"tracing failed with {type(error).__name__}") from error
-    return _describe(joint.graph_module, joint._aot_state.fw_metadata, len(example_inputs))
+    name = str(torch._guards.CompileContext.current_compile_id())
+    own = (it for it in seen if isinstance(it, Capture) and it.name == name)
+    metadata = joint._aot_state.fw_metadata
+    return _describe(joint.graph_module, metadata, len(example_inputs), next(own, Capture(name)))
 
 
 @contextlib.contextmanager
@@ -147,7 +149,7 @@ def _native_upsampling() -> Iterator[None]:
             op._dispatch_cache.clear()
 
 
-def _describe(graph: Any, metadata: Any, input_count: int) -> Captured:
+def _describe(graph: Any, metadata: Any, input_count: int, capture: Capture) -> Captured:
     placeholders = graph.graph.find_nodes(op="placeholder")
     roles = [node.meta.get("desc") for node in placeholders]
     if roles[:input_count] != [descriptors.PlainAOTInput(k) for k in range(input_count)] or not all(
@@ -177,7 +179,7 @@ def _describe(graph: Any, metadata: Any, input_count: int) -> Captured:
         gradients=gradients,
         leaves_grad_enabled=metadata.grad_enabled_mutation,
         owner=_frame_owner(),
-        metadata=metadata,
+        capture=capture,
     )
 
 
@@ -208,27 +210,9 @@ def _result(role: Any, metadata: Any) -> Result:
     return Result(returned=True, requires_grad=info.requires_grad, **base)
 
 
-def is_backward(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
-
-
 def _frame_owner() -> ModulePath:
     owner = InstructionTranslator.current_tx().f_locals.get("self")
     return ((id(owner), type(owner).__name__),) if isinstance(owner, nn.Module) else ()
-
-
-def modules_of(node: fx.Node) -> ModulePath:
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    entries = ((key.partition("@")[0], kind) for key, (_, kind) in stack.items())
-    return tuple(
-        (int(key) if key.isdigit() else 0, getattr(kind, "__name__", str(kind)))
-        for key, kind in entries
-    )
-
-
-def lines_of(node: fx.Node) -> tuple[tuple[str, int, str], ...]:
-    calls = _TRACED_CALL.findall(node.meta.get("stack_trace") or "")
-    return tuple((file, int(line), function) for file, line, function in calls)
 
 
 def user_memory_ratio() -> float | None:

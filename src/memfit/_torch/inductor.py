@@ -5,6 +5,7 @@ import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch._inductor.codecache import CodeCacheFuture, PyCodeCache
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from memfit._torch.compilations import watching
 from memfit._torch.modes import without_autocast, without_modes
 
 _SETTINGS = {
@@ -99,6 +101,7 @@ def compile_graph(graph: fx.Graph, make_inputs: Callable[[], list[torch.Tensor]]
             torch._functorch.config.patch(enable_autograd_cache=False),
             torch._guards.tracing(torch._guards.TracingContext(mode)),
             _without_building(),
+            watching(lambda _: None),  # A recording may start later, and want the buffers' origins.
         ):
             module = fx.GraphModule(torch.nn.Module(), graph)
             inductor.compile_fx(module, inputs, compile_inner, config_patches=_SETTINGS)
@@ -106,6 +109,11 @@ def compile_graph(graph: fx.Graph, make_inputs: Callable[[], list[torch.Tensor]]
     key = output.cache_key  # type: ignore[attr-defined]
     call = next(it.call for it in PyCodeCache.modules if getattr(it, "key", None) == key)
     return Compiled(output.current_callable, _rehearsal_of(call), call.__globals__)  # type: ignore[attr-defined]
+
+
+def load_wrapper(path: Path) -> dict[str, Any]:
+    """Runs the file as a module, which builds its kernels. Gives its scope."""
+    return vars(PyCodeCache.load_by_key_path(path.stem, str(path.absolute()), attrs={}))
 
 
 class _Skipped:

@@ -20,10 +20,15 @@ class _Role(enum.IntEnum):
     PLANNED_OPERATOR = 7
     TOOL = 8
     """A compiler or a trial run. What it allocates is no part of the model's work."""
+    GENERATED = 9
+    PIECE = 10
 
 
 _TORCH = os.path.dirname(torch.__file__)
 _MEMFIT = os.path.dirname(os.path.dirname(__file__))
+
+WATCHED_FUNCTION = "call_for_memfit"
+"""The name that the functions of a generated wrapper have while they are recorded."""
 
 LANDMARKS = [
     (f"{_TORCH}/nn/modules/module.py", "_wrapped_call_impl", _Role.MODULE_CALL),
@@ -36,6 +41,8 @@ LANDMARKS = [
     (f"{_TORCH}/utils/checkpoint.py", "recompute_fn", _Role.CHECKPOINT),
     (f"{_TORCH}/utils/checkpoint.py", "backward", _Role.CHECKPOINT),
     (f"{_MEMFIT}/compiler/execute.py", "__call__", _Role.PLANNED_OPERATOR),
+    (f"{_MEMFIT}/compiler/inductor.py", "__call__", _Role.PIECE),
+    ("", WATCHED_FUNCTION, _Role.GENERATED),
     (f"{_TORCH}/_dynamo/convert_frame.py", "_compile", _Role.TOOL),
     (f"{_TORCH}/_inductor/compile_fx.py", "", _Role.TOOL),
     (f"{_MEMFIT}/compiler/costs.py", "_probe", _Role.TOOL),

@@ -115,13 +115,17 @@ class _Player:
         columns = (ticks, indices, is_birth, rows["nbytes"][indices], rows["stream"][indices])
         count = int(np.searchsorted(ticks, last_tick, "right"))
         errands = self._errands(last_tick)
+        later = np.flatnonzero(rows["follows"] >= 0)
+        heirs = dict(zip(rows["follows"][later].tolist(), later.tolist(), strict=True))
         changes = zip(*(column[:count].tolist() for column in columns), strict=True)
         for tick, row, is_born, nbytes, stream in changes:
             while errands and errands[-1][0] <= tick:
                 if refusal := self._do(*errands.pop()):
                     return refusal
             self._tick = tick
-            if not is_born:
+            if not is_born and row in heirs:
+                live[heirs[row]], self.addresses[heirs[row]] = live.pop(row), self.addresses[row]
+            elif not is_born:
                 allocator.free(live.pop(row))
             elif row not in live:
                 block = allocator.allocate(nbytes, stream)

@@ -12,9 +12,6 @@ from memfit._torch.modes import without_modes
 from memfit.compiler import kernels
 from memfit.compiler.ir import Op, Ref, Value, flat_results, mapped
 
-on_recomputed: list[Callable[[list[torch.Tensor]], None]] = []
-"""Each is told which results of compiled code are recomputed, since no observer could tell."""
-
 
 @dataclass
 class State:

@@ -17,13 +17,14 @@ import torch
 from torch import fx
 
 from memfit._torch.inductor import Compiled, compile_graph
-from memfit._torch.modes import backward_pass_id, fake_mode, without_autocast, without_modes
+from memfit._torch.modes import fake_mode, without_autocast, without_modes
+from memfit._torch.origins import as_stack_trace
 from memfit._torch.tensors import is_operator, name_of, returns_list, storage_key
 from memfit.compiler import kernels
 from memfit.compiler.costs import Costs
-from memfit.compiler.execute import Emit, Run, State, as_traced, on_recomputed
+from memfit.compiler.execute import Emit, Run, State, as_traced
 from memfit.compiler.ir import Layout, Ref, Value, mapped
-from memfit.compiler.joint import Joint
+from memfit.compiler.joint import Joint, Source
 from memfit.compiler.tally import Tally
 
 _LONGEST_PIECE = 96
@@ -37,8 +38,7 @@ class _Piece:
     inputs: tuple[int, ...]
     outputs: tuple[tuple[int, Value], ...]
     frees: tuple[int, ...]
-    from_forward: tuple[int, ...]
-    """The outputs that the forward pass's operators make."""
+    source: Source
 
     def __call__(self, state: State) -> None:
         tensors = state.tensors
@@ -48,9 +48,6 @@ class _Piece:
         results = self.compiled.run(arguments)
         for (value, traced), tensor in zip(self.outputs, results, strict=True):
             tensors[value] = as_traced(tensor, traced)
-        if on_recomputed and backward_pass_id() >= 0:
-            for listener in on_recomputed:
-                listener([tensors[value] for value in self.from_forward])
 
 
 class Inductor:
@@ -174,9 +171,10 @@ class Job:
         compiled = self._inductor.compiled(graph, [joint.values[value] for value in inputs])
         if compiled is None:
             return None
-        forward = {value for run in runs if not run.op.is_backward for value in run.op.writes}
         traced = tuple((value, joint.values[value]) for value in outputs)
-        piece = _Piece(compiled, inputs, traced, frees, tuple(forward.intersection(outputs)))
+        piece = _Piece(
+            compiled, inputs, traced, frees, Source(joint.capture, tuple(run.op for run in runs))
+        )
         growth_bytes = self._growth_bytes(joint, piece)
         if growth_bytes is None or before_bytes + growth_bytes > self._room_bytes:
             return None
@@ -265,16 +263,18 @@ def _as_graph(
             node = graph.call_function(step.target, (node, *step.args), dict(step.kwargs))
         return node
 
-    for run in runs:
+    for number, run in enumerate(runs):
         op = run.op
         args, kwargs = mapped(Ref, view, (op.args, dict(op.kwargs)))
         result = _node_for(graph, op.target, args, kwargs)
+        result.meta["stack_trace"] = as_stack_trace((("piece", number, "run"),))
         for at, output in enumerate(op.outputs):
             if output is not None:
                 is_one = len(op.outputs) == 1 and not returns_list(op.target)
                 nodes[output] = (
                     result if is_one else graph.call_function(operator.getitem, (result, at))
                 )
+                nodes[output].meta["stack_trace"] = result.meta["stack_trace"]
                 made[output] = None
         for value in run.frees:
             if value in made:

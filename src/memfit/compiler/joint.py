@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from memfit._torch.capture import Result
+from memfit._torch.compilations import Capture
 from memfit.compiler import kernels
 from memfit.compiler.ir import Op, Ref, Value, needed_ops
 from memfit.planner.graph import Rerun
@@ -26,6 +27,15 @@ class Backward:
 
 
 @dataclass(frozen=True, eq=False)
+class Source:
+    """What a compiled piece stands for. Equal pieces share their code, which cannot tell."""
+
+    capture: Capture
+    ops: tuple[Op, ...]
+    """A node of the piece has its operator's position here for a line number."""
+
+
+@dataclass(frozen=True, eq=False)
 class Joint:
     values: tuple[Value, ...]
     forward: tuple[Op, ...]
@@ -38,6 +48,7 @@ class Joint:
     full_backward: tuple[Op, ...]
     tangents: Mapping[int, int]
     gradients: Mapping[int, int]
+    capture: Capture
     _backwards: dict[frozenset[int], Backward] = field(default_factory=dict)
 
     @functools.cached_property

@@ -88,6 +88,17 @@ def classify(target: Any, args: Any, kwargs: Any) -> tuple[Rerun, bool]:
     return Rerun.NEVER if own_state or name in _CHOOSERS else Rerun.AFTER_FIRST, True
 
 
+def why_once(op: Op) -> str:
+    """For an operator that may not run again."""
+    if op.target is snapshot:
+        return "it copies an input that may be changed in place before the backward pass"
+    if is_foreign(op.target):
+        return "it is a custom operator, and may have effects"
+    if name_of(op.target) in _CHOOSERS:
+        return "it could break a tie in another way"
+    return "its random numbers come from a generator or a state of its own"
+
+
 def in_place_forms(op: Op, values: Sequence[Value]) -> dict[int, Callable[..., Any]]:
     """For each value that `op` could write its output over, a function that does so."""
     if len(op.outputs) != 1 or op.outputs[0] is None:

@@ -10,7 +10,8 @@ import torch
 from torch import fx
 
 from memfit._torch import tensors
-from memfit._torch.capture import Captured, NotCapturedError, is_backward, lines_of, modules_of
+from memfit._torch.capture import Captured, NotCapturedError
+from memfit._torch.origins import is_backward, lines_of, modules_of
 from memfit.compiler import kernels
 from memfit.compiler.ir import Layout, Op, Ref, Value, View, flat_results, leaves, mapped
 from memfit.compiler.joint import Joint
@@ -96,6 +97,7 @@ class _Lowering:
             full_backward=tuple(op for op in self.ops if op.is_backward),
             tangents={k: self.lowered[node].value for k, node in captured.tangents.items()},
             gradients=gradients,
+            capture=captured.capture,
         )
 
     def node(self, node: fx.Node) -> Any:

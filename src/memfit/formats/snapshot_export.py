@@ -132,7 +132,11 @@ class _Device:
     def _frames_of(self, number: int) -> list[_Entry]:
         """From the innermost. The operator is a frame, as in a snapshot with C++ stacks."""
         site: Site = self._timeline.log.sites[number]
-        names = filter(None, (site.operator, site.node, site.module))
+        graph, buffer, kernel = site.buffer or (None, None, None)
+        named = buffer and f"{buffer}: {site.shape}"
+        names = filter(
+            None, dict.fromkeys((named, kernel, site.operator, graph, site.node, site.module))
+        )
         return list(map(self._frame, (*(Frame("", 0, name) for name in names), *site.stack[::-1])))
 
 

@@ -21,6 +21,7 @@ from memfit.files import for_rank
 from memfit.recorder.stream import Stream
 from memfit.recording import Recording
 from memfit.report.progress import progress
+from memfit.report.summary import Json
 from memfit.report.text import post_mortem
 from memfit.sizes import parse_size
 from memfit.timeline.log import About, Log, printable
@@ -109,7 +110,10 @@ class Recorder:
         if not ran_out:
             return None
         try:
-            return post_mortem(recording.summary(), self.path or _rescue(recording))
+            summary = recording.summary()
+            text = post_mortem(summary, self.path or _rescue(recording))
+            _log_post_mortem(summary, text)
+            return text
         except Exception as failure:  # It must not take the place of the program's own error.
             return f"memfit: no post-mortem could be made: {failure!r}"
 
@@ -185,6 +189,16 @@ def _comes_from_running_out(error: BaseException | None) -> bool:
         seen.add(id(error))
         error = error.__cause__ or getattr(error, "inner_exception", None)
     return False
+
+
+def _log_post_mortem(summary: Json, text: str) -> None:
+    from memfit._torch.structured import log_artifact
+
+    def payload() -> Json:
+        ooms = {name: device["ooms"] for name, device in summary["devices"].items()}
+        return {"text": text.split("\n"), "ooms": ooms}
+
+    log_artifact("memfit_out_of_memory", payload)
 
 
 def _rescue(recording: Recording) -> Path | None:

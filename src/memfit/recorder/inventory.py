@@ -4,7 +4,7 @@ import functools
 import gc
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -117,9 +117,6 @@ class Inventory:
         self._tell(buffers, Kind.DECLARE, Category.BUFFER)
         self._tell(gradients, Kind.DECLARE, Category.GRADIENT)
         self._tell(state, Kind.DECLARE, Category.OPTIMIZER_STATE)
-
-    def declare_recomputed(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._tell(((tensor, 0) for tensor in tensors), Kind.DECLARE, Category.RECOMPUTED)
 
     def _gradients(self, leaves: list[tuple[Any, int]]) -> Labelled:
         for _ in range(_TRIES_FOR_GRADIENTS):

@@ -14,10 +14,10 @@ import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType, TracebackType
-from typing import Any
 
 from memfit.errors import UsageError
 from memfit.files import check_writable
+from memfit.imports import after_import
 from memfit.recorder.api import Recorder, built_probe
 from memfit.recording import Recording
 from memfit.sizes import format_size
@@ -50,10 +50,11 @@ class Launch:
         built_probe()
         self._recording: Recording | None = None
         self._post_mortem: str | None = None
+        self._trace_path: str | None = None
         self._pid = os.getpid()
 
     def __call__(self) -> None:
-        _after_import("torch", self._start)
+        after_import("torch", self._start)
         atexit.register(self._finish)  # First in, so that it comes after the program's threads.
         try:
             # What the program holds at its end is still there to be counted.
@@ -65,9 +66,15 @@ class Launch:
             _hide_our_frames()
             raise
 
-    def _start(self) -> None:
+    def _start(self, _: ModuleType) -> None:
         self._recording = self._recorder.start()
         atexit.unregister(self._recorder.stop)
+        atexit.register(self._find_trace)  # Before logging closes its files.
+
+    def _find_trace(self) -> None:
+        from memfit._torch.structured import log_path
+
+        self._trace_path = log_path()
 
     def _finish(self) -> None:
         if os.getpid() != self._pid:
@@ -82,6 +89,8 @@ class Launch:
             print(
                 f"memfit: peak {peak}. See it with: memfit show {self._shown_path}", file=sys.stderr
             )
+        if path := self._trace_path:
+            print(f"memfit: see the structured trace with: tlparse {path}", file=sys.stderr)
 
 
 def _run_script(target: str) -> object:
@@ -121,32 +130,6 @@ def _check_module(name: str) -> None:
     top = name.partition(".")[0]
     if not top or (top not in sys.modules and importlib.util.find_spec(top) is None):
         raise UsageError(f"There is no module {name}. For a script, leave out -m.")
-
-
-def _after_import(name: str, call: Callable[[], None]) -> None:
-    if name in sys.modules:
-        call()
-        return
-
-    class Finder:
-        def find_spec(self, wanted: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-            if wanted != name:
-                return None
-            others = (it for it in sys.meta_path if it is not self and hasattr(it, "find_spec"))
-            spec = next(filter(None, (it.find_spec(name, None) for it in others)), None)
-            if spec is not None:
-                loader: Any = spec.loader
-
-                def execute(module: ModuleType) -> None:
-                    del loader.exec_module
-                    loader.exec_module(module)
-                    sys.meta_path.remove(self)
-                    call()
-
-                loader.exec_module = execute
-            return spec
-
-    sys.meta_path.insert(0, Finder())
 
 
 def _hide_our_frames() -> None:

@@ -14,8 +14,8 @@ import torch
 from memfit._torch import landmarks
 from memfit._torch.probe import Probe
 from memfit.collector import without_collector
-from memfit.compiler.execute import on_recomputed
 from memfit.errors import CannotRecordError
+from memfit.recorder.compiled import CompiledCode
 from memfit.recorder.cuda import Cuda
 from memfit.recorder.inventory import Inventory
 from memfit.recorder.names import Names
@@ -41,7 +41,8 @@ class Session:
     def __init__(self, probe: Probe, about: About, limit_bytes: int | None, on: str | None) -> None:
         self._probe, self._about = probe, about
         self._names, self._sites = Names(), Sites()
-        self._translator = Translator(probe, self._names, self._sites)
+        self._compiled = CompiledCode(probe, self._warn)
+        self._translator = Translator(probe, self._names, self._sites, self._compiled)
         self._inventory = Inventory(probe, self._names)
         self._cuda = Cuda(probe, self._sites, self._warn)
         self._limit_bytes = limit_bytes
@@ -59,11 +60,11 @@ class Session:
         self._probe.start(landmarks.LANDMARKS, self._names.labels, torch.Tensor, limit_bytes)
         self._clerk.start()
         gc.callbacks.append(self._probe.on_collection)
-        on_recomputed.append(self._inventory.declare_recomputed)
         host_limits.append(limit_bytes)
         on_cuda = self._limited.type == "cuda"
         self._cuda.start(self._limit_bytes if on_cuda else None, self._limited.index)
         self._probe.ask_clerk(_Errand.CALL, self._open)
+        self._compiled.start()
 
     def flush(self) -> None:
         self._probe.ask_clerk(_Errand.FULL)
@@ -79,11 +80,8 @@ class Session:
         finally:
             self._probe.stop()
             self._clerk.join()
-            for hooks, hook in (
-                (gc.callbacks, self._probe.on_collection),
-                (on_recomputed, self._inventory.declare_recomputed),
-            ):
-                hooks[:] = [other for other in hooks if other != hook]  # type: ignore[misc]
+            gc.callbacks[:] = [it for it in gc.callbacks if it != self._probe.on_collection]
+            self._compiled.stop()
             host_limits.clear()
             self._cuda.stop()
 
@@ -147,7 +145,8 @@ class Session:
         if self._is_broken:
             return
         try:
-            self._stream.append(events, self._sites.all, self._devices, about)
+            news = self._compiled.take_news()
+            self._stream.append(events, self._sites.all, self._devices, about, news)
         except OSError as error:
             self._is_broken = True
             self._warn(f"the recording ends here, since it cannot be written: {error.strerror}")

@@ -2,15 +2,18 @@
 
 import enum
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from memfit._torch.landmarks import WRAPPER_FILE
+from memfit._torch.landmarks import WATCHED_FUNCTION, WRAPPER_FILE
+from memfit._torch.origins import ModulePath
 from memfit._torch.probe import Probe
+from memfit.recorder.compiled import CompiledCode, Origin
 from memfit.recorder.names import Names
 from memfit.timeline.frames import is_in
 from memfit.timeline.log import EVENT, Category, Frame, Phase, Site, Sites, printable
+from memfit.timeline.owners import any_layer, in_common
 
 Stack = tuple[Frame, ...]
 
@@ -22,22 +25,15 @@ class _Flag(enum.IntEnum):
     IN_OPTIMIZER = 8
     RECOMPUTING = 16
     TOOLING = 32
-
-
-class _Origin(NamedTuple):
-    """Where an operator of a fitted model was traced."""
-
-    is_backward: bool
-    modules: tuple[tuple[int, str], ...]
-    lines: Stack
+    NAMES_TENSOR = 64
 
 
 class Translator:
-    def __init__(self, probe: Probe, names: Names, sites: Sites) -> None:
-        self._probe, self._names, self._sites = probe, names, sites
+    def __init__(self, probe: Probe, names: Names, sites: Sites, compiled: CompiledCode) -> None:
+        self._probe, self._names, self._sites, self._compiled = probe, names, sites, compiled
         self._stacks: list[Stack] = [()]
         self._texts: list[str | None] = []
-        self._origins: list[_Origin | None] = [None]
+        self._origins: list[Origin | None] = [None]
         self._numbers = np.zeros(0, np.int32)
 
     def take(self) -> np.ndarray:
@@ -46,8 +42,8 @@ class Translator:
         self._texts += [text or None for text in texts]
         for parent, file, line, function in links:
             self._stacks.append(_extended(self._stacks[parent], Frame(file, line, function)))
-        for is_backward, modules, lines in itertools.islice(origins, len(self._origins) - 1, None):
-            self._origins.append(_Origin(is_backward, modules, tuple(map(Frame._make, lines))))
+        fresh = list(itertools.islice(origins, len(self._origins) - 1, None))
+        self._origins += itertools.starmap(self._origin, fresh)
         if raw_sites:
             rows = np.frombuffer(raw_sites, np.int32).reshape(-1, 6).tolist()
             numbers = [self._sites.number(self._site(*row)) for row in rows]
@@ -56,22 +52,40 @@ class Translator:
         events["site"] = self._numbers[events["site"]]
         return events
 
+    def _origin(self, first: bool | int, *rest: Any) -> Origin:
+        if isinstance(first, bool):
+            return Origin(first, [rest[0]], rest[1])
+        return self._compiled.origin(first, *rest)
+
     def _site(self, link: int, label: int, traced: int, op: int, node: int, flags: int) -> Site:
         stack, module, origin = self._stacks[link], self._names.texts[label], self._origins[traced]
+        operator, name, shape = self._texts[op], "", None
+        if flags & _Flag.NAMES_TENSOR:
+            operator, (name, _, shape) = None, (operator or "").rpartition("\t")
         phase, category = _meaning(flags, stack, origin)
-        if origin:
-            stack += origin.lines
-            module = self._traced_module(origin, module)
         tracks_grad = bool(flags & _Flag.TRACKS_GRAD or origin) and phase == "forward"
-        return Site(stack, module, self._texts[op], self._texts[node], phase, category, tracks_grad)
-
-    def _traced_module(self, origin: _Origin, caller: str | None) -> str | None:
-        """One graph can serve every layer, and then names the layer that it was traced in."""
-        names = (self._names.text_of(key) for key, _ in reversed(origin.modules))
-        traced = next(filter(None, names), None)
-        return (
-            traced if traced and f"{traced}.".startswith(f"{caller}." if caller else "") else caller
+        site = Site(stack, module, operator, self._texts[node], phase, category, tracks_grad, shape)
+        if origin is None:
+            return site
+        buffer = origin.buffer and origin.buffer._replace(name=name or origin.buffer.name)
+        if buffer and origin.kind == "piece":
+            buffer = buffer._replace(graph=f"{buffer.graph} {phase or 'forward'}")
+        modules = {self._traced_module(path, module) for path in origin.modules}
+        return site._replace(
+            stack=stack + tuple(map(Frame._make, origin.lines)),
+            module=in_common(modules) if modules else module,
+            operator=(origin.operator or operator or buffer.kernel) if buffer else operator,
+            buffer=buffer,
         )
+
+    def _traced_module(self, path: ModulePath, caller: str | None) -> str | None:
+        """One graph can serve every layer, and then names the layer that it was traced in."""
+        traced = next(filter(None, (self._names.text_of(key) for key, _ in reversed(path))), None)
+        if not traced or not caller:
+            return traced or caller
+        is_inside = f"{any_layer(traced)}.".startswith(f"{any_layer(caller)}.")
+        inside = traced.split(".")[caller.count(".") + 1 :] if is_inside else []
+        return ".".join([caller, *inside])
 
 
 def _extended(stack: Stack, frame: Frame) -> Stack:
@@ -79,15 +93,19 @@ def _extended(stack: Stack, frame: Frame) -> Stack:
         return stack
     if is_in(frame, "memfit/recorder/launch.py") or frame.file == "<frozen runpy>":
         return ()
-    return (*stack, frame._replace(file=printable(frame.file)))
+    function = "call" if frame.function == WATCHED_FUNCTION else frame.function
+    return (*stack, Frame(printable(frame.file), frame.line, function))
 
 
-def _meaning(flags: int, stack: Stack, origin: Any) -> tuple[Phase | None, Category]:
+def _meaning(flags: int, stack: Stack, origin: Origin | None) -> tuple[Phase | None, Category]:
     if flags & _Flag.IN_OPTIMIZER:
         return "optimizer", Category.TEMPORARY
-    in_backward = flags & _Flag.IN_BACKWARD
+    kind = origin and origin.kind
+    if kind == "input":
+        return None, Category.INPUT
+    in_backward = flags & _Flag.IN_BACKWARD or kind == "backward"
     phase: Phase | None = None
-    if in_backward or flags & (_Flag.IN_MODEL | _Flag.TRACKS_GRAD):
+    if in_backward or kind or flags & (_Flag.IN_MODEL | _Flag.TRACKS_GRAD):
         phase = "backward" if in_backward else "forward"
     if flags & _Flag.TOOLING:
         return phase, Category.TEMPORARY

@@ -15,7 +15,17 @@ import numpy as np
 
 from memfit.files import draft_of, naming, replacing
 from memfit.formats import memfit_file
-from memfit.timeline.log import EVENT, About, Device, Kind, Log, Site, growth
+from memfit.timeline.log import (
+    EVENT,
+    About,
+    CompiledGraph,
+    Device,
+    FittedPlan,
+    Kind,
+    Log,
+    Site,
+    growth,
+)
 
 
 class Stream:
@@ -47,6 +57,7 @@ class Stream:
         sites: Sequence[Site],
         devices: Mapping[int, Device],
         about: About | None,
+        news: Sequence[CompiledGraph | FittedPlan],
     ) -> None:
         for device in devices:
             is_older = (events["kind"] == Kind.OLDER) & (events["device"] == device)
@@ -56,7 +67,7 @@ class Stream:
             self._live_bytes[device] += older_bytes + int(grown[-1:].sum())
             self.older_bytes += older_bytes
         with self._lock:
-            self._writer.append(events, sites, devices, about)
+            self._writer.append(events, sites, devices, about, news)
 
     def read(self) -> Log:
         with self._lock:

@@ -44,8 +44,9 @@ def _placed(
     at = np.searchsorted(np.cumsum(placeholders["nbytes"]), counted_before, side="right")
     site, detail = (np.append(placeholders[name], 0)[at] for name in ("site", "detail"))
 
-    # Between operators, as for a Triton kernel, the allocator's own stack says more.
-    in_operator = [k for k in np.unique(site).tolist() if sites[k].operator or sites[k].node]
+    # Between operators and outside generated code, the allocator's own stack says more.
+    seen = ((number, sites[number]) for number in np.unique(site).tolist())
+    in_operator = [number for number, it in seen if it.operator or it.node or it.buffer]
     is_placed = np.isin(site, in_operator) & is_counted & (kinds != Kind.FREE)
     entries["site"][is_placed] = site[is_placed]
 

@@ -1,9 +1,12 @@
 """Two runs' peaks side by side."""
 
-from memfit.report.summary import Json
-from memfit.report.terminal import WIDTH, clipped, printable
+from memfit.report.summary import Json, buffer_facts
+from memfit.report.terminal import WIDTH, clipped, printable, wrapped
 from memfit.sizes import format_size
 from memfit.timeline.diff import GROUPINGS, changes_at_peak
+from memfit.timeline.frames import model_line
+from memfit.timeline.lifetimes import Longer, living_longer
+from memfit.timeline.owners import operator_of
 from memfit.timeline.timeline import Timeline
 
 _ROWS = 8
@@ -25,8 +28,16 @@ def compare(before: Timeline, after: Timeline) -> Json:
         ]
         for grouping, changes in changes_at_peak(before, after).items()
     }
+    groups["live_longer"] = list(map(_longer, living_longer(before, after)))
     change_bytes = after.peak_bytes - before.peak_bytes
     return {"before": side(before), "after": side(after), "change_bytes": change_bytes} | groups
+
+
+def _longer(it: Longer) -> Json:
+    place = {"phase": it.site.phase, "operator": operator_of(it.site)}
+    place |= {"where": model_line(it.site.stack), **buffer_facts(it.site.buffer)}
+    own = {key: value for key, value in it._asdict().items() if key not in ("nbytes", "site")}
+    return {"bytes": it.nbytes} | own | place
 
 
 def describe_comparison(result: Json) -> str:
@@ -46,7 +57,23 @@ def describe_comparison(result: Json) -> str:
             if rest := changed[_ROWS:]:
                 sums = (sum(it[key] for it in rest) for key in ("before_bytes", "after_bytes"))
                 lines.append(_row(f"  {len(rest)} more", *sums))
+    lines += ["", "Tensors that live longer"] * bool(result["live_longer"])
+    for it in result["live_longer"][:_ROWS]:
+        start = f"{format_size(it['bytes']):>12}  "
+        lines += wrapped(_story(it), start, " " * len(start))
     return printable(lines)
+
+
+def _story(it: Json) -> str:
+    words = (("", "shape"), ("from ", "operator"), ("in ", "module"), ("at ", "where"))
+    what = " ".join(f"{word}{it[key]}" for word, key in words if it[key])
+    what = f"{it['tensors']} x " * (it["tensors"] > 1) + what
+    what += f" ({it['buffer']} of {it['graph']})" * bool(it["buffer"])
+    now = f"{it['after_share']:.0%} of the step, until {it['after_until']}"
+    if it["before_until"] is None:
+        return f"{what}: {now}; it was not made before"
+    until = f", until {it['before_until']}" * (it["before_until"] != it["after_until"])
+    return f"{what}: {now}; it was {it['before_share']:.0%}{until}"
 
 
 def _row(name: str, before_bytes: int, after_bytes: int) -> str:

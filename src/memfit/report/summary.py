@@ -1,5 +1,6 @@
 """What a recording says, as plain data. docs/recording.md lists the keys."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from memfit.allocator.diagnosis import diagnose, setting_remedies
 from memfit.sizes import format_size
 from memfit.timeline.frames import model_line
 from memfit.timeline.leaks import Leak, find_leaks
-from memfit.timeline.log import Category, Kind, Log, Site
+from memfit.timeline.log import Buffer, Category, Kind, Log, Site
 from memfit.timeline.owners import Owner, by_category, operator_of, owners_of
 from memfit.timeline.remedies import leak_advice, remedies_at
 from memfit.timeline.steps import find_steps
@@ -40,6 +41,8 @@ def summarise(logs: Mapping[str, Log], timelines: Sequence[Timeline]) -> Json:
         "seconds": seconds if is_own else seconds or None,
         "steps": steps.count if is_own else steps.count or None,
         "devices": {timeline.name: _device(timeline) for timeline in timelines},
+        "graphs": [dataclasses.asdict(graph) for graph in log.graphs],
+        "plans": [dataclasses.asdict(plan) for plan in log.plans],
         "notes": list(dict.fromkeys(_notes(logs.values(), timelines))),
     }
 
@@ -87,7 +90,12 @@ def place_at(timeline: Timeline, tick: int) -> Json:
         "operator": operator_of(site),
         "module": site.module,
         "where": model_line(site.stack),
+        **buffer_facts(site.buffer),
     }
+
+
+def buffer_facts(buffer: Buffer | None) -> Json:
+    return dict(zip(("graph", "buffer", "kernel"), buffer or (None,) * 3, strict=True))
 
 
 def _moment(timeline: Timeline, tick: int, leaks: Sequence[Leak], requested_bytes: int = 0) -> Json:
@@ -135,7 +143,9 @@ def _was_caught(timeline: Timeline, failure: Failure) -> bool | None:
 
 def _owner(owner: Owner) -> Json:
     place = {key: getattr(owner, key) for key in ("module", "operator", "where", "allocations")}
-    return {"bytes": owner.nbytes, "category": owner.category.key} | place
+    return (
+        {"bytes": owner.nbytes, "category": owner.category.key} | place | buffer_facts(owner.buffer)
+    )
 
 
 def _leak(leak: Leak) -> Json:

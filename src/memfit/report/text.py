@@ -1,7 +1,7 @@
 """A recording's summary, as text."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from memfit.report.summary import Json
 from memfit.report.terminal import WIDTH, can_print, clipped, printable, wrapped
@@ -9,7 +9,7 @@ from memfit.sizes import format_size
 
 _ROWS = 4
 _OWNERS, _REMEDIES, _LEAKS, _FAILURES = 6, 4, 5, 4
-_DEVICES, _PINS = 2, 4
+_DEVICES, _PINS, _GRAPHS, _FACTS = 2, 4, 6, 4
 _SOURCES = {
     "memfit": "Recording",
     "snapshot": "CUDA snapshot",
@@ -35,9 +35,27 @@ def describe(summary: Json) -> str:
         lines += _device(name, devices[name])
     if not devices:
         lines.append("No tensor was alive or allocated.")
+    lines += _compiled(summary["graphs"], summary["plans"])
     for note in summary["notes"]:
         lines += ["", *wrapped(f"Note: {note}.")]
     return printable(lines)
+
+
+def _compiled(graphs: Sequence[Json], plans: Sequence[Json]) -> Iterator[str]:
+    for plan in plans:
+        budget, peak = format_size(plan["budget_bytes"]), format_size(plan["peak_bytes"])
+        cost = f"{plan['overhead']:+.1%} time"
+        yield from ("", *wrapped(f"{plan['model']} is fitted to {budget}: {peak} at {cost}."))
+    telling = sorted(graphs, key=lambda graph: not graph["aliasing"])
+    yield from ("", "Compiled graphs") if graphs else ()
+    for graph in telling[:_GRAPHS]:
+        function, _, path = (graph["where"] or "").partition(" at ")
+        where = f"{function} at {PureWindowsPath(path).name}" * bool(path)
+        yield clipped(f"  {graph['name']}  {where}".rstrip(), WIDTH)
+        facts = list(graph["aliasing"])
+        more = [f"{len(facts) - _FACTS} more are in --json"] * (len(facts) > _FACTS)
+        yield from (line for fact in facts[:_FACTS] + more for line in wrapped(fact, "    "))
+    yield from [f"  {len(graphs) - _GRAPHS} more"] * (len(graphs) > _GRAPHS)
 
 
 def _title(summary: Json) -> str:
@@ -141,7 +159,12 @@ def _when(place: Json) -> str:
 def _place(place: Json) -> str:
     words = (("for", "operator"), ("in", "module"), ("at", "where"))
     text = " ".join(f"{word} {place[key]}" for word, key in words if place[key])
+    text += f" ({_buffer(place)})" * bool(text and place["graph"])
     return f", {text}" if text else ""
+
+
+def _buffer(place: Json) -> str:
+    return f"{place['buffer'] or 'workspace'} of {place['graph']}" if place["graph"] else ""
 
 
 def _chart(sketch: Json, peak_bytes: int) -> Iterator[str]:
@@ -178,7 +201,9 @@ def _owners(owners: Sequence[Json]) -> Iterator[str]:
     for owner in owners:
         start = f"{format_size(owner['bytes']):>12}  {owner['category']:<16}"
         made = " at ".join(filter(None, (owner["operator"], owner["where"])))
-        parts = list(filter(None, (owner["module"], made))) or ["origin not recorded"]
+        parts = list(filter(None, (owner["module"], made, _buffer(owner)))) or [
+            "origin not recorded"
+        ]
         room = WIDTH - len(start)
         for part in [", ".join(parts)] if len(", ".join(parts)) <= room else parts:
             yield start + clipped(part, room, from_left=True)

@@ -12,7 +12,7 @@ from memfit.planner.graph import Schedule
 from memfit.report.plan import Plan, Recomputed, Threshold
 from memfit.runtime.pilot import Latest, Pilot, lean_resume, turn_bytes
 from memfit.runtime.scheduler import Problem
-from memfit.runtime.trace import StretchCall
+from memfit.runtime.trace import GraphCall, StretchCall
 from memfit.sizes import format_size
 from memfit.timeline.owners import any_layer
 
@@ -75,6 +75,7 @@ def describe(pilot: Pilot, latest: Latest, modules: Sequence[nn.Module]) -> Plan
         frontier=tuple(frontier),
         recomputed=recomputed,
         notes=(*_notes(pilot, latest, problem), *notes),
+        aliasing=_aliasing(latest),
         backend=scheduler.backend,
         rank=_rank(),
     )
@@ -126,6 +127,15 @@ def _notes(pilot: Pilot, latest: Latest, problem: Problem) -> Iterator[str]:
         yield "no optimizer is counted"
     elif latest.ground.optimizer.is_estimate:
         yield "the optimizer's step could not be rehearsed, so its memory is estimated"
+
+
+def _aliasing(latest: Latest) -> tuple[str, ...]:
+    """Names are those of a graph's own function, so with several graphs that is named too."""
+    calls = (call for call in latest.trace.calls if isinstance(call, GraphCall))
+    captures = dict.fromkeys(call.joint.capture for call in calls)
+    return tuple(
+        f"graph {it.name}: " * (len(captures) > 1) + fact for it in captures for fact in it.aliasing
+    )
 
 
 def _rank() -> int | None:

@@ -21,6 +21,7 @@ from memfit.runtime.backward import Backward
 from memfit.runtime.budget import Budget
 from memfit.runtime.optimizers import Optimizers, find_optimizers
 from memfit.runtime.pilot import Pilot
+from memfit.runtime.publish import Publisher, log_refusal
 from memfit.runtime.reach import device_of, modules_behind
 from memfit.runtime.rehearsal import rehearse
 from memfit.runtime.rollback import Journal
@@ -52,6 +53,16 @@ class Fitted:
         self.options, self.pilot = options, None
         self._optimizers = Optimizers(optimizers, is_unchecked=not isinstance(self, FittedForward))
         self._searches = 0
+        self._publisher = Publisher(self.name)
+
+    @property
+    def name(self) -> str:
+        owner = getattr(self.function, "__self__", None)
+        return (
+            getattr(self.function, "__name__", "function")
+            if owner is None
+            else type(owner).__name__
+        )
 
     def modules(self, args: Any, kwargs: Any) -> list[nn.Module]:
         return modules_behind(self.function, *args, *kwargs.values())
@@ -85,7 +96,12 @@ class Fitted:
                 raise
             ran_out = str(error)
         # Only here is the traceback gone, and with it the tensors of the refused step.
-        raise self._refuse(step, ran_out, modules, args, kwargs)
+        refused = self._refuse(step, ran_out, modules, args, kwargs)
+        log_refusal(refused, step.budget_bytes, step.trace)
+        try:
+            raise refused
+        finally:
+            del refused  # Or its traceback would hold it, and this frame's tensors, in a cycle.
 
     def _forward(self, step: Step, modules: list[nn.Module], args: Any, kwargs: Any) -> Any:
         if step.is_first:
@@ -95,6 +111,7 @@ class Fitted:
         with step.observer.observing(step, backward):
             result = self._run(args, kwargs)
         step.finish()
+        self._publisher.publish(step.pilot, modules)
         return result
 
     def _run(self, args: Any, kwargs: Any) -> Any:

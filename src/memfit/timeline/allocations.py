@@ -26,6 +26,11 @@ class Allocation(NamedTuple):
     stack: tuple[Frame, ...]
     is_bound: bool
     """Its storage could not be seen, and `nbytes` is the least that it can be."""
+    shape: str | None
+    graph: str | None
+    """This and the next two are for code that Inductor generated."""
+    buffer: str | None
+    kernel: str | None
 
 
 def allocations_of(timeline: Timeline) -> Iterator[Allocation]:
@@ -34,10 +39,12 @@ def allocations_of(timeline: Timeline) -> Iterator[Allocation]:
     sites, seconds = timeline.log.sites, timeline.log.events["time_ns"] / 1e9
     lines = [model_line(site.stack) for site in sites]
     columns = ["nbytes", "category", "birth", "death", "site", "owner", "is_older", "is_bound"]
+    columns.append("shape")
     steps = timeline.steps.at(rows["birth"]).tolist()
     for row, step in zip(rows[columns].tolist(), steps, strict=True):
-        nbytes, category, birth, death, number, owner, is_older, is_bound = row
+        nbytes, category, birth, death, number, owner, is_older, is_bound, shape = row
         site = sites[number]
+        graph, buffer, kernel = site.buffer or (None, None, None)
         yield Allocation(
             nbytes=nbytes,
             category=Category(category).key,
@@ -50,4 +57,8 @@ def allocations_of(timeline: Timeline) -> Iterator[Allocation]:
             where=lines[number],
             stack=site.stack,
             is_bound=is_bound,
+            shape=sites[shape].shape,
+            graph=graph,
+            buffer=buffer,
+            kernel=kernel,
         )

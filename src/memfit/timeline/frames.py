@@ -11,6 +11,7 @@ _PLUMBING = re.compile(
     r"(-packages|/pytorch)/(torch|functorch|triton)/|^torch/"
     r"|/memfit/(_torch|cli|compiler|recorder|runtime)/"
     r"|/(lib(64)?/python\d[\d.]*t?|python\d+/lib)/(?!.*-packages/)"
+    r"|/c[a-z2-7]{51}\.py$"  # Inductor's, wherever its cache is.
     r"|^<(frozen|eval_with_key)|/torchinductor_|^<.*(aot|codegen|wrapper|generated).*>$",
     re.IGNORECASE,
 )

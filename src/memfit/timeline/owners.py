@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from memfit.timeline.frames import model_line
-from memfit.timeline.log import Category, Site
+from memfit.timeline.log import Buffer, Category, Site
 
 _STATE = (Category.PARAMETER, Category.BUFFER, Category.GRADIENT, Category.OPTIMIZER_STATE)
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -22,6 +23,8 @@ class Owner(NamedTuple):
     operator: str | None
     """The one that made the most of it."""
     where: str | None
+    buffer: Buffer | None
+    """The largest of it, if compiled code made that."""
 
 
 def by_category(allocations: np.ndarray) -> dict[Category, int]:
@@ -32,6 +35,16 @@ def by_category(allocations: np.ndarray) -> dict[Category, int]:
 
 def any_layer(module: str) -> str:
     return _NUMBER.sub("*", module)
+
+
+def in_common(modules: Collection[str | None]) -> str | None:
+    """The longest path that covers them all, with `*` where their numbers differ."""
+    parts = []
+    for names in zip(*((module or "").split(".") for module in modules), strict=False):
+        if len(set(names)) > 1 and not all(name.isdigit() for name in names):
+            break
+        parts.append(names[0] if len(set(names)) == 1 else "*")
+    return ".".join(parts) or None
 
 
 def layer_of(module: str | None) -> str | None:
@@ -79,5 +92,7 @@ def owners_of(allocations: np.ndarray, sites: list[Site]) -> list[Owner]:
         nbytes, count = sum(it.nbytes for it in parts), sum(it.allocations for it in parts)
         module, where = modules.pop() if len(modules) == 1 else pattern, model_line(site.stack)
         operator = operator_of(site) if where else site.node or site.operator
-        owners.append(Owner(nbytes, count, Category(category), module, operator, where))
+        owners.append(
+            Owner(nbytes, count, Category(category), module, operator, where, site.buffer)
+        )
     return sorted(owners, key=lambda owner: -owner.nbytes)

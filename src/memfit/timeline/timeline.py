@@ -9,7 +9,8 @@ import numpy as np
 
 from memfit.timeline.blocks import Blocks, match
 from memfit.timeline.categories import judge
-from memfit.timeline.log import BOUND, COLLECTED, UNTOLD, Category, Device, Kind, Log, Site
+from memfit.timeline.lives import with_lives
+from memfit.timeline.log import BOUND, COLLECTED, UNTOLD, Device, Kind, Log, Site
 from memfit.timeline.steps import Steps, find_steps
 
 ALLOCATION = np.dtype(
@@ -21,6 +22,7 @@ ALLOCATION = np.dtype(
         ("site", "i4"),
         ("owner", "i4"),
         ("shape", "i4"),
+        ("follows", "i4"),
         ("stream", "u2"),
         ("category", "u1"),
         ("is_older", "?"),
@@ -32,6 +34,7 @@ ALLOCATION = np.dtype(
 """An allocation is alive at the ticks from `birth` up to, and not at, `death`.
 
 `site` is where it was made, `owner` a site that has its module, and `shape` one that has its shape.
+`follows` is the row whose block it takes over, with no request to the allocator, or else -1.
 """
 
 
@@ -160,6 +163,7 @@ def _allocations(log: Log, device: int) -> np.ndarray:
     for name in ("nbytes", "address", "site"):
         rows[name] = opening[name]
     rows["category"], rows["owner"] = verdict.category, verdict.owner
+    rows["follows"] = -1
     rows["is_older"] = opening["kind"] == Kind.OLDER
     rows["stream"] = np.where(rows["is_older"], 0, opening["detail"])
     rows["is_bound"] = rows["is_older"] & (opening["detail"] == BOUND)
@@ -169,14 +173,7 @@ def _allocations(log: Log, device: int) -> np.ndarray:
     rows["is_held_by_graph"] = _held_by_graph(log, blocks, rows["site"])
     shaped = np.flatnonzero((log.events["kind"] == Kind.SHAPE) & (blocks.of_event >= 0))[::-1]
     rows["shape"][blocks.of_event[shaped]] = log.events["site"][shaped]  # The first counts.
-
-    reused = np.flatnonzero(verdict.gradient_since >= 0)
-    if not len(reused):
-        return rows
-    first_life = rows[reused]
-    first_life["category"], first_life["owner"] = Category.ACTIVATION, first_life["site"]
-    first_life["death"] = rows["birth"][reused] = verdict.gradient_since[reused]
-    return np.concatenate([rows, first_life])
+    return with_lives(rows, log, blocks, verdict.gradient_since)
 
 
 def _named_by(is_chosen: np.ndarray, blocks: Blocks) -> np.ndarray:

@@ -43,6 +43,9 @@ class Probe(Protocol):
         """Logs `kind`, unless 0, for the storages of each (tensor, label). Any on the CPU that is
         not known yet is first logged as `found_as`."""
 
+    def name_buffer(self, tensor: Any, name: str, is_reuse: bool) -> None:
+        """For generated code. Ignores what is no tensor."""
+
     def set_bound(self, key: int, nbytes: int, ignored: object = ...) -> None:
         """Logs older memory that has no storage, or with 0 bytes its end."""
 

@@ -22,6 +22,7 @@ struct Block {
   uint64_t call = 0;  // The operator call that made it.
   bool is_explained = false;
   int64_t declared = -1;
+  bool has_shape = false;
   // Only for memory that is not the allocator's: NumPy's, a file's, another process's, pinned.
   std::optional<WeakStorage> borrower;
 
@@ -148,6 +149,28 @@ void for_each_block(const c10::TensorImpl* tensor, Kind kind, const Site& site, 
   } else if (auto* csr = dynamic_cast<const at::SparseCsrTensorImpl*>(tensor)) {
     part(csr->compressed_indices()), part(csr->plain_indices()), part(csr->values());
   }
+}
+
+// As in "float32[8, 128]".
+inline std::string shape_of(const c10::TensorImpl* tensor) {
+  std::string text(c10::getDtypeNames(tensor->dtype().toScalarType()).first);
+  text += '[';
+  for (const int64_t size : tensor->sizes())
+    (text += text.back() == '[' ? "" : ", ") += std::to_string(size);
+  return text += ']';
+}
+
+inline bool has_plain_shape(const c10::TensorImpl* tensor) {
+  const auto keys = tensor->key_set();
+  return tensor->unsafe_storage() && !keys.has(c10::DispatchKey::Python) &&
+         !keys.has(c10::DispatchKey::NestedTensor) && !tensor->has_symbolic_sizes_strides();
+}
+
+inline void note_shape(const c10::TensorImpl* tensor, const Found& found) {
+  if ((found.block && std::exchange(found.block->has_shape, true)) || !has_plain_shape(tensor))
+    return;
+  const Site site{.op = journal.id_of(shape_of(tensor)), .flags = kNamesTensor};
+  journal.add(kShape, site, found.device, found.address);
 }
 
 // An accelerator's own history says what it allocated and freed. Its counters say how many of

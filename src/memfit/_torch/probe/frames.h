@@ -30,7 +30,9 @@ enum Role : int {
   kEngine,
   kCheckpoint,
   kPlannedOperator,
-  kTool
+  kTool,
+  kGenerated,
+  kPiece
 };
 
 struct Link {
@@ -43,7 +45,7 @@ struct Stacks {
   Owned landmarks;  // [(end of a file's name, function or "", role)]
   Owned labels;     // {id(module or optimizer): label}, kept by the clerk
   Owned tensor_type;
-  Owned origins{PyDict_New()};  // {where a planned operator comes from: number}
+  Owned origins{PyDict_New()};  // {a planned operator or a generated line: number}
   Owned new_links{PyList_New(0)};
   std::unordered_map<PyObject*, std::pair<Owned, Role>> roles;
   std::unordered_map<Link, int32_t, HashBytes> links;
@@ -110,14 +112,17 @@ inline int32_t label_of(const Owned& object) {
   return label ? PyLong_AsLong(label) : 0;
 }
 
+inline int32_t number_of(const Owned& origin) {
+  const Owned next(PyLong_FromLong(PyDict_GET_SIZE(stacks->origins.get()) + 1));
+  return PyLong_AsLong(PyDict_SetDefault(stacks->origins.get(), origin.get(), next.get()));
+}
+
 inline int32_t origin_of(const Owned& frame) {
   const Owned op = attribute(variable(frame, "self"), "op");
   const Owned is_backward = attribute(op, "is_backward"), modules = attribute(op, "modules"),
               lines = attribute(op, "lines");
   if (!is_backward || !modules || !lines) return 0;
-  const Owned origin(PyTuple_Pack(3, is_backward.get(), modules.get(), lines.get()));
-  const Owned next(PyLong_FromLong(PyDict_GET_SIZE(stacks->origins.get()) + 1));
-  return PyLong_AsLong(PyDict_SetDefault(stacks->origins.get(), origin.get(), next.get()));
+  return number_of(Owned(PyTuple_Pack(3, is_backward.get(), modules.get(), lines.get())));
 }
 
 // A frame's address may serve the next call too, so the frame itself must carry the mark. This
@@ -209,6 +214,7 @@ inline Place read_frames() {
   Place place;
   Site& site = place.site;
   bool is_compiled_optimizer = false;
+  Owned piece;
   const auto frames = walk();
   for (size_t left = frames.size(); left--;) {
     const Walked& at = frames[left];
@@ -228,6 +234,12 @@ inline Place read_frames() {
       site.flags |= kRecomputing;
     } else if (at.role == kPlannedOperator) {
       site.origin = origin_of(at.frame);
+    } else if (at.role == kPiece) {
+      piece = attribute(variable(at.frame, "self"), "source");
+    } else if (at.role == kGenerated) {
+      const int line = PyFrame_GetLineNumber(as_frame(at.frame));
+      site.origin = number_of(Owned(
+          Py_BuildValue("NiO", PyLong_FromVoidPtr(at.code), line, piece ? piece.get() : Py_None)));
     } else if (at.role == kTool) {
       site.flags |= kTooling;
     }

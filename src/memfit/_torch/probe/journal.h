@@ -26,6 +26,8 @@ enum Kind : uint8_t {
   kBackward,
   kOptimizer,
   kFailure,
+  kShape = 18,
+  kBuffer,
   kPending = 255
 };
 enum Detail : uint16_t { kBrief = 1, kCollected = 2, kBound = 1 };
@@ -46,7 +48,8 @@ enum Flag : int32_t {
   kInBackward = 4,
   kInOptimizer = 8,
   kRecomputing = 16,
-  kTooling = 32
+  kTooling = 32,
+  kNamesTensor = 64  // `op` is a tensor's shape, after a buffer's name and a tab if it has one.
 };
 
 struct Site {

@@ -195,6 +195,27 @@ inline void note_gradient(Thread& thread, const Site& site) {
   });
 }
 
+// Of what the call has made. An accelerator's blocks are not known here, so there the first
+// shape that a block is given counts.
+inline void note_outputs(const at::RecordFunction& record, const Scope& scope) {
+  const auto note = [&](const c10::IValue& value) {
+    const auto* tensor = value.isTensor() ? value.toTensor().unsafeGetTensorImpl() : nullptr;
+    if (!tensor || !has_plain_shape(tensor)) return;
+    const c10::Storage& storage = tensor->unsafe_storage();
+    const c10::DataPtr& data = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+    const auto address = reinterpret_cast<uint64_t>(data.get());
+    if (data.device().is_cuda()) {
+      if (address) note_shape(tensor, {uint8_t(1 + data.device().index()), address, nullptr});
+    } else if (const auto found = host.blocks.find(address); found != host.blocks.end()) {
+      if (found->second.call == scope.call) note_shape(tensor, {0, address, &found->second});
+    }
+  };
+  for (const c10::IValue& output : record.outputs()) {
+    if (!output.isList()) note(output);
+    else for (const c10::IValue& item : output.toListRef()) note(item);
+  }
+}
+
 void keep_allocator_in_front();
 
 inline bool leaves_autograd(std::string_view op) {
@@ -268,7 +289,10 @@ inline void on_exit(const at::RecordFunction& record, at::ObserverContext*) {
   if (scope.is_nested) return;
   std::lock_guard held(lock);
   if (!is_recording) return;
+  const size_t events_before = journal.events.size();
   catch_up(scope.site, scope.is_kernel ? kBrief : 0);
+  const bool may_have_made = accelerator.counts.empty() || journal.events.size() > events_before;
+  if (scope.is_kernel && may_have_made) note_outputs(record, scope);
   if (scope.site.node && !scope.site.op) note_gradient(thread, scope.site);
   if (latest_call == scope.call) latest_call = 0, passes->latest = {};
   current_call = 0;

@@ -29,8 +29,8 @@ PyObject* start(PyObject*, PyObject* args) {
     is_recording = true;
   }
   const std::unordered_set scopes{at::RecordScope::FUNCTION, at::RecordScope::USER_SCOPE};
-  callbacks = at::addGlobalCallback(
-      at::RecordFunctionCallback(on_enter, on_exit).needsInputs(true).scopes(scopes));
+  at::RecordFunctionCallback callback(on_enter, on_exit);
+  callbacks = at::addGlobalCallback(callback.needsInputs(true).needsOutputs(true).scopes(scopes));
   Py_RETURN_NONE;
 }
 
@@ -124,6 +124,7 @@ PyObject* declare(PyObject*, PyObject* args) {
     if (!tensor) continue;
     std::lock_guard held(lock);
     for_each_block(tensor, Kind(found_as), {}, [&](const Found& found) {
+      if (found.block || found_as == kOlder) note_shape(tensor, found);
       if (!kind) return;
       if (found.block && kind == kDeclare) {
         const int64_t claim = int64_t(site.module) << 16 | detail;
@@ -133,6 +134,25 @@ PyObject* declare(PyObject*, PyObject* args) {
       journal.add(Kind(kind), site, found.device, found.address, 0, detail);
     });
   }
+  Py_RETURN_NONE;
+}
+
+PyObject* name_buffer(PyObject*, PyObject* args) {
+  PyObject* object;
+  const char* name;
+  int is_reuse;
+  if (!PyArg_ParseTuple(args, "Osp", &object, &name, &is_reuse)) return nullptr;
+  const auto* tensor = is_watched() && !is_rehearsal() ? tensor_in(object) : nullptr;
+  if (!tensor || !has_plain_shape(tensor)) Py_RETURN_NONE;
+  Site site = allocating_site().first;
+  std::lock_guard held(lock);
+  if (!is_recording) Py_RETURN_NONE;
+  catch_up(site);
+  site.op = journal.id_of(std::string(name) + '\t' + shape_of(tensor)), site.flags |= kNamesTensor;
+  for_each_block(tensor, kAllocate, {}, [&](const Found& found) {
+    if (found.block) found.block->has_shape = true, found.block->declared = -1;
+    journal.add(kBuffer, site, found.device, found.address, 0, is_reuse);
+  });
   Py_RETURN_NONE;
 }
 
@@ -218,7 +238,8 @@ PyMethodDef functions[] = {{"start", start, METH_VARARGS},
                            {"set_bound", set_bound, METH_VARARGS},
                            {"declare", declare, METH_VARARGS},
                            {"pick", pick, METH_VARARGS},
-    {"gradients", gradients, METH_O},
+                           {"name_buffer", name_buffer, METH_VARARGS},
+                           {"gradients", gradients, METH_O},
                            {"watch_cuda", watch_cuda, METH_O},
                            {"cuda_ran_out", cuda_ran_out, METH_VARARGS},
                            {"on_collection", on_collection, METH_VARARGS},

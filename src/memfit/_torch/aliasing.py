@@ -1,0 +1,153 @@
+"""AOTAutograd's `ViewAndMutationMeta`, as sentences and as JSON."""
+
+import dataclasses
+import enum
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from memfit._torch.origins import Naming
+
+_IN_PLACE = {
+    operator.setitem: "[...] =",
+    operator.iadd: "+=",
+    operator.isub: "-=",
+    operator.imul: "*=",
+    operator.itruediv: "/=",
+    operator.ifloordiv: "//=",
+    operator.imod: "%=",
+    operator.ipow: "**=",
+    operator.iand: "&=",
+    operator.ior: "|=",
+    operator.ixor: "^=",
+}
+_OF_INPUTS = ("alias_of_input", "is_input")
+_OF_INTERMEDIATES = ("alias_of_intermediate", "alias_of_intermediate_save_as_output")
+
+
+class Input(NamedTuple):
+    name: str
+    writers: tuple[str, ...] = ()
+    """The calls that can be what changes it, if it is changed."""
+    shares_with: str | None = None
+    """An earlier input on the same storage."""
+
+
+def inputs_of(graph: fx.Graph, naming: Naming) -> list[Input]:
+    """Of a graph from Dynamo, which still has the user's own calls."""
+    readers: dict[object, list[str]] = defaultdict(list)
+    writers: dict[object, list[str]] = defaultdict(list)
+    for node in graph.nodes:
+        for storage in set(map(_storage, node.all_input_nodes)) - {_storage(node)}:
+            readers[storage] += [_call_name(node)] * (node.op != "output")
+        for target in _written_by(node):
+            writers[_storage(target)].append(_call_name(node))
+    inputs = []
+    firsts: dict[object, str] = {}
+    for node in graph.find_nodes(op="placeholder"):
+        name, storage = naming.of(node), _storage(node)
+        # Batch norm and custom operators write without saying so in their names.
+        calls = writers[storage] or readers[storage] * (len(set(readers[storage])) == 1)
+        inputs.append(Input(name, tuple(dict.fromkeys(calls)), firsts.get(storage)))
+        firsts.setdefault(storage, name)
+    return inputs
+
+
+def _storage(node: fx.Node) -> object:
+    example = node.meta.get("example_value")
+    is_dense = isinstance(example, torch.Tensor) and torch._C._has_storage(example)
+    return example.untyped_storage()._cdata if is_dense else node  # type: ignore[union-attr]
+
+
+def _call_name(node: fx.Node) -> str:
+    return _IN_PLACE.get(node.target) or getattr(node.target, "__name__", str(node.target))  # type: ignore[arg-type]
+
+
+def _written_by(node: fx.Node) -> list[fx.Node]:
+    name = _call_name(node).partition(".")[0]
+    is_in_place = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
+    if node.op.startswith("call") and (
+        is_in_place or node.target in _IN_PLACE or node.kwargs.get("inplace")
+    ):
+        written = node.args[:1]
+    else:
+        written = (node.kwargs.get("out"),)
+    found: list[fx.Node] = []
+    fx.map_arg(written, found.append)
+    return found
+
+
+def sentences(metadata: Any, inputs: Sequence[Input]) -> tuple[str, ...]:
+    return (*_of_inputs(metadata, inputs), *_of_outputs(metadata, inputs))
+
+
+def _of_inputs(metadata: Any, inputs: Sequence[Input]) -> Iterator[str]:
+    for own, info in zip(inputs, metadata.input_info, strict=True):
+        by = f" by {', '.join(f'`{call}`' for call in own.writers)}" * bool(own.writers)
+        if info.mutates_data:
+            yield f"`{own.name}` is changed in place{by}"
+        elif info.mutates_storage_metadata or info.mutation_inductor_storage_resize:
+            yield f"`{own.name}` has its storage changed{by}"
+        elif info.mutates_metadata:
+            yield f"`{own.name}` has its shape or strides changed{by}"
+        if own.shares_with:
+            yield f"`{own.name}` shares memory with `{own.shares_with}`"
+
+
+def _of_outputs(metadata: Any, inputs: Sequence[Input]) -> Iterator[str]:
+    first_views: dict[int, int] = {}
+    for number, info in enumerate(metadata.output_info):
+        kind, base = info.output_type.name, info.base_idx
+        if kind in _OF_INPUTS:
+            yield f"output {number} is {'a view of ' * (kind != 'is_input')}`{inputs[base].name}`"
+        elif kind == "alias_of_intermediate_base_is_user_output":
+            yield f"output {number} is a view of output {base}"
+        elif kind in _OF_INTERMEDIATES and first_views.setdefault(base, number) != number:
+            yield f"output {number} shares memory with output {first_views[base]}"
+        elif kind == "custom_function_view":
+            yield f"output {number} is a view that a custom autograd function made"
+
+
+def as_json(metadata: Any, inputs: Sequence[Input]) -> dict[str, Any]:
+    """Every field under PyTorch's name for it, with the user's names added."""
+    fields = {name: _plain(value) for name, value in vars(metadata).items()}
+    for at, (own, info) in enumerate(zip(inputs, metadata.input_info, strict=True)):
+        is_changed = info.mutation_type.name != "NOT_MUTATED"
+        added = {
+            "mutation_type": info.mutation_type.name,
+            "mutated_by": own.writers if is_changed else (),
+            "shares_memory_with": own.shares_with,
+        }
+        fields["input_info"][at] = {"name": own.name, **fields["input_info"][at], **added}
+    for at, entry in enumerate(fields["subclass_inp_meta"][: len(inputs)]):
+        fields["subclass_inp_meta"][at] = {"name": inputs[at].name, **entry}
+    for entry in fields["output_info"]:
+        is_of_input = entry["output_type"] in _OF_INPUTS
+        entry["base_name"] = inputs[entry["base_idx"]].name if is_of_input else None
+    return fields
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, torch.Tensor):
+        facts = {"type": type(value), "dtype": value.dtype, "shape": tuple(value.shape)}
+        return _plain(facts)
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_plain(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        own = {it.name: getattr(value, it.name, None) for it in dataclasses.fields(value)}
+        return {"kind": type(value).__name__, **_plain(own)}
+    if type(value).__name__ == "ViewMetaSequence":
+        return [type(view).__name__.removesuffix("_ViewMeta") for view in value.sequence]
+    return str(value)

@@ -1,0 +1,85 @@
+"""Where a node of a traced graph comes from in the user's program."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import fx
+
+ModulePath = tuple[tuple[int, str], ...]
+"""The `id` and class name of each module that code is in, from the outermost."""
+Lines = tuple[tuple[str, int, str], ...]
+"""The file, line and function of each call, from the outermost."""
+
+_TRACED_CALL = re.compile(r'File "(.+)", line (\d+), in (.+)')
+_MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['([^']+)'\]")
+_VARIABLE = re.compile(r"\b[LG]\['([^']+)'\]")
+_PASSED_ON = re.compile(r"args\[(\d+)\]|kwargs\['(\w+)'\]")
+_CALLEE = re.compile(r"^(function|fn)\b(\.__self__)?")
+
+
+def is_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def _module_stack(node: fx.Node) -> Mapping[str, tuple[str, Any]]:
+    return node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+
+
+def _id_in(key: str) -> int:
+    number = key.partition("@")[0]
+    return int(number) if number.isdigit() else 0
+
+
+def modules_of(node: fx.Node) -> ModulePath:
+    entries = _module_stack(node).items()
+    return tuple((_id_in(key), getattr(kind, "__name__", str(kind))) for key, (_, kind) in entries)
+
+
+def module_sources(node: fx.Node) -> tuple[str, ...]:
+    """How the frame reaches each module. Unlike an `id`, that is the same in every process."""
+    return tuple(str(source) for source, _ in _module_stack(node).values())
+
+
+def module_ids(graph: fx.Graph) -> dict[str, int]:
+    """By source."""
+    stacks = (_module_stack(node).items() for node in graph.nodes)
+    return {str(source): _id_in(key) for stack in stacks for key, (source, _) in stack}
+
+
+def lines_of(node: fx.Node) -> Lines:
+    return lines_in(node.meta.get("stack_trace"))
+
+
+def lines_in(stack_trace: str | None) -> Lines:
+    calls = _TRACED_CALL.findall(stack_trace or "")
+    return tuple((file, int(line), function) for file, line, function in calls)
+
+
+def as_stack_trace(lines: Lines) -> str:
+    return "".join(f'  File "{file}", line {line}, in {name}\n' for file, line, name in lines)
+
+
+class Naming(NamedTuple):
+    """Puts Dynamo's sources into the user's words."""
+
+    parameters: tuple[str, ...] | None = None
+    """Those of the callee, where the frame only passes `args` and `kwargs` on."""
+
+    def of(self, placeholder: fx.Node) -> str:
+        source: Any = getattr(placeholder, "_dynamo_source", None)
+        if source is None:
+            return placeholder.name
+        text: str | Callable[[], str] = source.name
+        name = _MEMBER.sub(_member, _VARIABLE.sub(r"\1", text if isinstance(text, str) else text()))
+        if self.parameters is None:
+            return name
+        if passed := _PASSED_ON.match(name):
+            position, keyword = passed.groups()
+            own = keyword or dict(enumerate(self.parameters)).get(int(position), passed[0])
+            return own + name[passed.end() :]
+        return _CALLEE.sub("self", name)
+
+
+def _member(match: re.Match[str]) -> str:
+    return f"[{match[1]}]" if match[1].isdigit() else f".{match[1]}"

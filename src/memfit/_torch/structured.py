@@ -1,0 +1,33 @@
+"""PyTorch's structured trace, which `TORCH_TRACE` switches on and tlparse reads."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from torch._guards import CompileId
+from torch._logging import _internal
+
+
+def is_on() -> bool:
+    """PyTorch's own handler is there even without a folder, until its first message."""
+    return any(getattr(handler, "root_dir", True) for handler in _internal.trace_log.handlers)
+
+
+def log_artifact(name: str, payload: Callable[[], Any], compile_id: str | None = None) -> None:
+    """`payload` is called only if the trace is on."""
+    if is_on():
+        _internal.trace_structured(
+            "artifact",
+            lambda: {"name": name, "encoding": "json"},
+            payload_fn=lambda: json.dumps(payload(), indent=2),
+            expect_trace_id=False,
+            compile_id=CompileId.from_string(compile_id),
+        )
+
+
+def log_path() -> str | None:
+    """None until something has been written."""
+    handler: Any = _internal.LOG_TRACE_HANDLER
+    if handler is None or handler.stream is None:
+        return None
+    return getattr(handler, "_stream_path", None) or handler.stream.name

@@ -1,0 +1,178 @@
+"""Reads the Python file that Inductor generates for a graph, without running it."""
+
+import ast
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from memfit.errors import UnreadableFileError
+
+_HEADER = re.compile(rb"# AOT ID: \[(?:'(\d+)_(\w+)')?\]")
+_DEVICE = re.compile(r"device=['\"](\w+(?::\d+)?)['\"]")
+_NO_KERNELS = re.compile(
+    r"assert_|empty_strided|rand_strided|reinterpret_|alloc_from_pool|copy_\w*misaligned"
+    r"|get_raw_stream|torch\.(cuda|xpu|as_strided)|\w+\.(clear|size|item)$|run_intermediate_hooks"
+)
+
+
+class Statement(NamedTuple):
+    """A line that makes a buffer, or calls a kernel, or both."""
+
+    buffer: str | None
+    kernel: str | None
+    """The one that it calls, or else the first that gets its buffer."""
+    is_reuse: bool = False
+    is_allocation: bool = False
+    """Nothing but the buffer is allocated here."""
+    writes: str | None = None
+    """The `out` of a kernel."""
+
+
+@dataclass(frozen=True, eq=False)
+class Wrapper:
+    path: Path
+    number: str | None
+    """AOTAutograd's, in the process that generated it."""
+    kind: str
+    """forward, backward or inference."""
+    functions: dict[str, ast.FunctionDef]
+    """By qualified name."""
+    statements: dict[int, Statement]
+    """By line."""
+    devices: tuple[str, ...]
+
+    @property
+    def call(self) -> ast.FunctionDef:
+        return self.functions.get("Runner.call") or self.functions["call"]
+
+    @property
+    def inputs(self) -> list[str]:
+        for line in self.call.body:
+            match line:
+                case ast.Assign([ast.Tuple(names)], ast.Name("args")):
+                    return [ast.unparse(name) for name in names]
+        return []
+
+    @property
+    def outputs(self) -> list[str]:
+        """For each, the buffer or input that it is, or is a view of."""
+        returns = [node for node in ast.walk(self.call) if isinstance(node, ast.Return)]
+        values = getattr(returns[0].value, "elts", []) if returns else []
+        return [_viewed(value) or ast.unparse(value) for value in values]
+
+
+def read(path: Path) -> Wrapper:
+    source = path.read_bytes()
+    header = _HEADER.search(source[:4096])
+    try:
+        tree = ast.parse(source) if header else ast.Module([], [])
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise UnreadableFileError(f"{path} is damaged: {error}. Copy it again.") from None
+    functions = dict(_functions(tree))
+    if header is None or not functions.keys() & {"call", "Runner.call"}:
+        raise UnreadableFileError(
+            f"{path} is no wrapper that Inductor generated. To list those there are, run "
+            "memfit wrapper on a recording or a cache folder, or with no argument."
+        )
+    lines = source.decode(errors="replace").split("\n")
+    statements = {k: v for it in functions.values() for k, v in _statements(it, lines).items()}
+    devices = tuple(dict.fromkeys(_DEVICE.findall("\n".join(lines[tree.body[0].lineno :]))))
+    number, kind = (part.decode() if part else None for part in header.groups())
+    return Wrapper(path, number, kind or "inference", functions, statements, devices)
+
+
+def find(folder: Path) -> Iterator[Path]:
+    """The wrappers in a cache folder, which also holds a Python file for each Triton kernel."""
+    for path in folder.rglob("*.py"):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            if _HEADER.search(file.read(4096)):
+                yield path
+
+
+def held_inputs(wrapper: Wrapper) -> set[str]:
+    """Those that outlive the call in a real step. The others are autograd's, and die with it.
+
+    What the forward pass saved may be a view of a parameter or of an output. Only its own wrapper
+    shows that, so it is looked for in the same cache.
+    """
+    if wrapper.kind != "backward":
+        return set(wrapper.inputs)
+    held = {name for name in wrapper.inputs if name.startswith("primals_")}
+    saved = [name for name in _tensor_inputs(wrapper) if not name.startswith("tangents_")]
+    for forward in _forwards_near(wrapper):
+        sizes = set(forward.inputs) - set(_tensor_inputs(forward))
+        outputs = [name for name in forward.outputs if name.isidentifier() and name not in sizes]
+        outputs = [name for name in outputs if not re.fullmatch(r"s\d+", name)]
+        returned, kept = outputs[: len(outputs) - len(saved)], outputs[len(outputs) - len(saved) :]
+        pairs = list(zip(saved, kept, strict=False))
+        if len(outputs) > len(saved) and all(ours == its for ours, its in pairs if ours in held):
+            return held | {ours for ours, its in pairs if its in (*forward.inputs, *returned)}
+    return held
+
+
+def _tensor_inputs(wrapper: Wrapper) -> list[str]:
+    lines = getattr(wrapper.functions.get("get_args"), "body", [])
+    made = (it for it in lines if isinstance(it, ast.Assign) and isinstance(it.value, ast.Call))
+    names = {ast.unparse(line.targets[0]) for line in made}
+    return [name for name in wrapper.inputs if name in names]
+
+
+def _forwards_near(backward: Wrapper) -> Iterator[Wrapper]:
+    """From the nearest in time, since each process numbers its graphs from 0."""
+    folder, made_at = backward.path.resolve().parent, backward.path.stat().st_mtime
+    in_cache = folder.name == backward.path.name[1:3]
+    paths = folder.parent.glob("??/c*.py") if in_cache else folder.glob("*.py")
+    header = f"# AOT ID: ['{backward.number}_forward']".encode()
+    for path in sorted(paths, key=lambda path: abs(path.stat().st_mtime - made_at)):
+        with contextlib.suppress(OSError, UnreadableFileError), path.open("rb") as file:
+            if header in file.read(4096):
+                yield read(path)
+
+
+def _functions(tree: ast.Module) -> Iterator[tuple[str, ast.FunctionDef]]:
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and not node.name.startswith("benchmark"):
+            yield node.name, node
+        elif isinstance(node, ast.ClassDef) and node.name == "Runner":
+            methods = (it for it in node.body if isinstance(it, ast.FunctionDef))
+            yield from ((f"Runner.{it.name}", it) for it in methods if it.name == "call")
+
+
+def _statements(function: ast.FunctionDef, lines: list[str]) -> dict[int, Statement]:
+    found: dict[int, Statement] = {}
+    waiting: dict[str, list[int]] = {}
+    """For each name, the lines whose buffers get the next kernel that is given that name."""
+    made_by: dict[str, str | None] = {}
+    simple = (node for node in ast.walk(function) if isinstance(node, ast.Assign | ast.Expr))
+    for node in sorted(simple, key=lambda node: (node.lineno, node.col_offset)):
+        target = node.targets[0] if isinstance(node, ast.Assign) else None
+        name, value = target.id if isinstance(target, ast.Name) else None, node.value
+        comment = lines[node.lineno - 1].rpartition("#")[2].strip()
+        callee = ast.unparse(value.func) if isinstance(value, ast.Call) else None
+        if callee and not _NO_KERNELS.match(callee):
+            kernel = callee.removesuffix(".run").removeprefix("torch.ops.")
+            given = (it.id for it in ast.walk(value) if isinstance(it, ast.Name))
+            for line in (line for argument in given for line in waiting.pop(argument, ())):
+                found[line] = found[line]._replace(kernel=found[line].kernel or kernel)
+            out = next((_viewed(it.value) for it in value.keywords if it.arg == "out"), None)  # type: ignore[attr-defined]
+            found[node.lineno], made_by[name or ""] = Statement(name, kernel, writes=out), kernel
+        elif name and isinstance(value, ast.Subscript):
+            made_by[name] = made_by.get(_viewed(value.value) or "")
+            found[node.lineno] = Statement(name, made_by[name])
+        elif name and comment == "alias":
+            waiting[name] = waiting.get(_viewed(value) or "", [])
+        elif name and (comment == "reuse" or "_strided" in (callee or "")):
+            is_reuse = comment == "reuse"
+            found[node.lineno] = Statement(name, None, is_reuse, is_allocation=not is_reuse)
+            waiting[name] = [*waiting.pop(_viewed(value) or "", ()), node.lineno]
+    return found
+
+
+def _viewed(value: ast.expr) -> str | None:
+    match value:
+        case ast.Name(name) | ast.Call(ast.Name("reinterpret_tensor"), [ast.Name(name), *_]):
+            return name
+    return None

@@ -1,0 +1,132 @@
+"""The compiled code of a recording: its graphs and plans, and what each generated line is for."""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from memfit._torch import compilations, earlier
+from memfit._torch.compilations import SCOPE_KEY, Capture, Generated
+from memfit._torch.origins import Lines, ModulePath
+from memfit._torch.probe import Probe
+from memfit._torch.tensors import name_of
+from memfit.compiler.joint import Source
+from memfit.errors import UnreadableFileError
+from memfit.recorder.wrappers import WatchedWrapper
+from memfit.runtime.publish import on_news
+from memfit.timeline.log import Buffer, CompiledGraph, FittedPlan, printable
+
+News = CompiledGraph | FittedPlan
+
+
+class Origin(NamedTuple):
+    """Where the work of a planned operator, or of a generated line, was traced."""
+
+    is_backward: bool
+    modules: Sequence[ModulePath]
+    """More than one where that is all that is known."""
+    lines: Lines
+    operator: str | None = None
+    buffer: Buffer | None = None
+    kind: str | None = None
+    """Of the wrapper. "input" is for the stand-ins that it makes for its inputs."""
+
+
+class _Watched(NamedTuple):
+    wrapper: WatchedWrapper
+    generated: Generated
+
+
+class CompiledCode:
+    def __init__(self, probe: Probe, warn: Callable[[str], None]) -> None:
+        self._probe, self._warn = probe, warn
+        self._by_code: dict[int, _Watched] = {}
+        self._by_scope: dict[int, _Watched] = {}
+        self._graphs: dict[str, CompiledGraph] = {}
+        self._names: dict[Capture, str] = {}
+        self._news: collections.deque[News] = collections.deque()
+        self._exits = contextlib.ExitStack()
+
+    def start(self) -> None:
+        self._traces = earlier.traces()
+        self._exits.enter_context(compilations.watching(self._meet))
+        on_news.append(self._hear)
+        self._exits.callback(on_news.remove, self._hear)
+        for scope in earlier.loaded_wrappers():
+            capture = self._traces.capture_of(scope["__file__"])
+            self._meet(scope.get(SCOPE_KEY) or Generated(scope, capture, {}))
+
+    def stop(self) -> None:
+        self._exits.close()
+
+    def take_news(self) -> list[News]:
+        return [self._news.popleft() for _ in range(len(self._news))]
+
+    def _hear(self, news: Capture | FittedPlan) -> None:
+        if isinstance(news, Capture):
+            self._note(news)
+        else:
+            self._news.append(news)
+
+    def _meet(self, news: Capture | Generated) -> None:
+        if isinstance(news, Capture):
+            self._note(news)
+            return
+        if known := self._by_scope.get(id(news.scope)):
+            wrapper = known.wrapper
+        else:
+            try:
+                wrapper = WatchedWrapper(news.scope, self._probe.name_buffer)
+            except (OSError, UnreadableFileError):
+                self._warn("some compiled code has no names, since its file has left the cache")
+                return
+            self._exits.callback(wrapper.restore)
+        watched = self._by_scope[id(news.scope)] = _Watched(wrapper, news)
+        self._by_code |= dict.fromkeys(map(id, wrapper.codes), watched)
+
+    def _note(self, capture: Capture, wrapper: WatchedWrapper | None = None) -> str:
+        """Gives the graph's name. PyTorch's starts again after a reset, and DDP splits a graph."""
+        if capture not in self._names:
+            name = capture.name or f"AOT {wrapper and wrapper.source.number}"
+            count = sum(other.name == capture.name for other in self._names) * bool(capture.name)
+            self._names[capture] = f"{name} ({count + 1})" if count else name
+        name = self._names[capture]
+        before = self._graphs.get(name, CompiledGraph(name))
+        paths = [printable(str(wrapper.source.path))] if wrapper else []
+        graph = dataclasses.replace(
+            before,
+            where=capture.where and printable(capture.where),
+            wrappers=tuple(dict.fromkeys((*before.wrappers, *paths))),
+            aliasing=capture.aliasing,
+        )
+        if graph != self._graphs.get(name):
+            self._graphs[name] = graph
+            self._news.append(graph)
+        return name
+
+    def origin(self, code_id: int, line: int, piece: Source | None) -> Origin:
+        """Of a line that has run. So a wrapper that never runs is not in the recording."""
+        wrapper, generated = self._by_code[code_id]
+        source, capture = wrapper.source, piece.capture if piece else generated.capture
+        statement = source.statements.get(line)
+        made, kernel = (statement.buffer, statement.kernel) if statement else (None, None)
+        kind = "piece" if piece else source.kind
+        is_certain = statement is not None and statement.is_allocation
+        graph = self._note(capture, wrapper) + f" {kind}" * (piece is None)
+        buffer = Buffer(graph, made if is_certain else None, kernel)
+        if (inputs := source.functions.get("get_args")) and line >= inputs.lineno:
+            return Origin(False, (), (), None, buffer, "input")
+
+        traced = generated.origins.get(made or (statement and statement.writes) or "")
+        if traced is None:
+            lines, modules = ((), []) if piece else self._traces.at(str(source.path), line)
+            return Origin(kind in ("backward", "piece"), modules, lines, None, buffer, kind)
+        lines, module_sources, is_backward, operator = traced
+        if piece and lines:
+            op = piece.ops[lines[-1][1]]
+            operator = operator or name_of(op.target)
+            return Origin(op.is_backward, [op.modules], op.lines, operator, buffer, kind)
+        path = tuple((capture.module_ids.get(it, 0), "") for it in module_sources)
+        is_backward |= kind == "backward" and not lines
+        return Origin(is_backward, [path], lines, operator, buffer, kind)

@@ -1,0 +1,84 @@
+"""Runs a generated wrapper once, on stand-in inputs, inside a recording."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memfit._torch.inductor import load_wrapper
+from memfit._torch.meter import is_out_of_memory
+from memfit.errors import UsageError
+from memfit.formats.wrapper import Wrapper, held_inputs
+from memfit.recorder.api import record
+from memfit.recording import Recording
+from memfit.report.progress import progress
+
+_AGAIN = "Run it where it was generated, or compile the model again here."
+
+
+def run(wrapper: Wrapper) -> Recording:
+    """The recording ends in a failure if the device is too small."""
+    _check(wrapper)
+    with progress("building the wrapper's kernels"), _blaming(wrapper.path, "does not load"):
+        scope = load_wrapper(wrapper.path)
+    held = held_inputs(wrapper)
+    with _blaming(wrapper.path, "fails on stand-in inputs"), torch.no_grad():
+        if any(device != "cpu" for device in wrapper.devices):
+            with _unless_out_of_memory():
+                _call(scope, wrapper, held)  # Triton's first call tunes, on copies of its inputs.
+        with _unless_out_of_memory(), record() as recording:
+            alive = _call(scope, wrapper, held)
+        alive = None  # noqa: F841
+    return recording
+
+
+def _call(scope: dict[str, Any], wrapper: Wrapper, held: set[str]) -> object:
+    """Gives what is alive after the call. The wrapper empties the list, as it does autograd's."""
+    arguments = scope["get_args"]()
+    kept = [it for name, it in zip(wrapper.inputs, arguments, strict=False) if name in held]
+    return kept, scope["call"](arguments)
+
+
+def _check(wrapper: Wrapper) -> None:
+    for name in wrapper.devices:
+        kind, _, index = name.partition(":")
+        count = getattr(getattr(torch, kind, None), "device_count", lambda: 0)()
+        if kind not in ("cpu", "cuda", "meta"):
+            raise UsageError(f"{wrapper.path} is for {name}, and memfit records only cpu and cuda.")
+        if kind == "cuda" and int(index or 0) >= count:
+            raise UsageError(
+                f"{wrapper.path} was generated for {name}, and PyTorch sees {count} CUDA devices "
+                f"here. {_AGAIN}"
+            )
+    if "get_args" not in wrapper.functions:
+        raise UsageError(
+            f"{wrapper.path} has no get_args(), so it comes from a PyTorch other than this "
+            f"{torch.__version__}, or benchmark_harness was off. {_AGAIN}"
+        )
+
+
+@contextlib.contextmanager
+def _unless_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+
+
+@contextlib.contextmanager
+def _blaming(path: Path, what: str) -> Iterator[None]:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except UsageError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        raise UsageError(
+            f"{path} {what} with torch {torch.__version__} ({cause}). It may come from another "
+            f"PyTorch, or need a custom operator or a process group. {_AGAIN}"
+        ) from None

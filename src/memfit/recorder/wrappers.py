@@ -1,0 +1,56 @@
+"""Has a generated wrapper tell the probe the name of each buffer, and says what a line of it is.
+
+The file is not touched. Its functions get other code for as long as the recording lasts.
+"""
+
+import ast
+import copy
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from memfit._torch.landmarks import WATCHED_FUNCTION
+from memfit.formats import wrapper as source
+
+_HOOK = "_memfit_name"
+
+
+class WatchedWrapper:
+    def __init__(self, scope: dict[str, Any], name_buffer: Callable[[Any, str, bool], None]):
+        self.source = source.read(Path(scope["__file__"]))
+        self.codes: list[types.CodeType] = []
+        self._originals: list[tuple[types.FunctionType, types.CodeType]] = []
+        scope[_HOOK] = name_buffer  # It stays, for a call that outlasts the recording.
+        for name, definition in self.source.functions.items():
+            owner, _, own_name = name.rpartition(".")
+            function = vars(scope[owner])[own_name] if owner else scope[own_name]
+            if isinstance(function, types.FunctionType) and not function.__closure__:
+                self._originals.append((function, function.__code__))
+                function.__code__ = self._compiled(definition, function.__code__.co_filename)
+                self.codes.append(function.__code__)
+
+    def restore(self) -> None:
+        for function, code in self._originals:
+            function.__code__ = code
+
+    def _compiled(self, definition: ast.FunctionDef, file: str) -> types.CodeType:
+        telling = _Telling(self.source.statements).visit(copy.deepcopy(definition))
+        module = compile(ast.Module([telling], []), file, "exec", dont_inherit=True)
+        code = next(it for it in module.co_consts if isinstance(it, types.CodeType))
+        return code.replace(co_name=WATCHED_FUNCTION)
+
+
+class _Telling(ast.NodeTransformer):
+    def __init__(self, statements: dict[int, source.Statement]) -> None:
+        self._statements = statements
+
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        statement = self._statements.get(node.lineno)
+        if statement is None or statement.buffer is None:
+            return node
+        name = statement.buffer
+        (call,) = ast.parse(f"{_HOOK}({name}, {name!r}, {statement.is_reuse})").body
+        for part in ast.walk(call):
+            ast.copy_location(part, node)
+        return [node, call]

@@ -1,0 +1,138 @@
+"""Tells a recording, and PyTorch's structured trace, of each new plan."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from memfit._torch import structured
+from memfit._torch.compilations import Capture
+from memfit._torch.tensors import name_of
+from memfit.compiler import kernels
+from memfit.compiler.ir import Op, needed_ops
+from memfit.errors import BudgetError
+from memfit.planner.graph import Rerun
+from memfit.report.plan import Plan
+from memfit.runtime.describe import ModuleNames, describe
+from memfit.runtime.pilot import Latest, Pilot
+from memfit.runtime.trace import GraphCall, StretchCall, Trace
+from memfit.timeline.frames import model_line
+from memfit.timeline.log import FittedPlan, Frame
+
+Json = dict[str, Any]
+Listener = Callable[[Capture | FittedPlan], None]
+
+on_news: list[Listener] = []
+
+
+class Publisher:
+    """Of one fitted model."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._told: dict[Listener | None, set[int]] = {}
+        """For each listener, and None for the trace: the plans that it has had."""
+
+    def publish(self, pilot: Pilot, modules: Sequence[nn.Module]) -> None:
+        latest, listeners = pilot.latest, [*on_news, *[None] * structured.is_on()]
+        self._told = {listener: self._told.get(listener, set()) for listener in listeners}
+        if latest is None or not listeners:
+            return
+        choice = latest.choice
+        key = hash((latest.trace, choice and (choice.schedule.order, choice.is_compiled)))
+        plan = functools.cache(lambda: describe(pilot, latest, modules))
+        for listener in (it for it in listeners if key not in self._told[it]):
+            self._told[listener].add(key)
+            if listener is None:
+                _log(plan(), latest, ModuleNames(modules))
+                continue
+            for capture in _captures(latest.trace):
+                listener(capture)
+            listener(self._as_recorded(plan(), str(pilot.device)))
+
+    def _as_recorded(self, plan: Plan, device: str) -> FittedPlan:
+        names = {field.name for field in dataclasses.fields(FittedPlan)} - {"model", "device"}
+        return FittedPlan(self._name, device, **{name: getattr(plan, name) for name in names})
+
+
+def log_refusal(error: BudgetError, budget_bytes: int, trace: Trace | None) -> None:
+    def payload() -> Json:
+        return {"budget_bytes": budget_bytes, "min_bytes": error.min_bytes, "error": str(error)}
+
+    for capture in (_captures(trace) if trace else ()) or [Capture()]:
+        structured.log_artifact("memfit_plan", payload, capture.name)
+
+
+def _captures(trace: Trace) -> list[Capture]:
+    calls = (call for call in trace.calls if isinstance(call, GraphCall))
+    return list(dict.fromkeys(call.joint.capture for call in calls))
+
+
+def _log(plan: Plan, latest: Latest, names: ModuleNames) -> None:
+    """A plan is for the whole step. Each graph gets it, with the tensors of its own calls."""
+    points = {"points": [point._asdict() for point in plan.frontier]}
+    chosen = {"chosen": {"peak_bytes": plan.peak_bytes, "overhead": plan.overhead}}
+    for capture in _captures(latest.trace) or [Capture()]:
+        payload = functools.partial(_plan, plan, latest, names, capture)
+        structured.log_artifact("memfit_plan", payload, capture.name)
+        structured.log_artifact("memfit_frontier", lambda: points | chosen, capture.name)
+
+
+def _plan(plan: Plan, latest: Latest, names: ModuleNames, capture: Capture) -> Json:
+    keys = ("budget_bytes", "peak_bytes", "unfitted_bytes", "overhead", "least_overhead", "backend")
+    calls = list(enumerate(latest.trace.calls))
+    own = [at for at, it in calls if isinstance(it, GraphCall) and it.joint.capture is capture]
+    return {
+        **{key: getattr(plan, key) for key in keys},
+        "graph": capture.name,
+        "notes": plan.notes,
+        "aliasing": capture.aliasing,
+        "recomputed_by_module": [row._asdict() for row in plan.recomputed],
+        "calls": [_call(latest, at, names) for at in own],
+        "uncaptured": [it.where for _, it in calls if isinstance(it, StretchCall)],
+    }
+
+
+def _call(latest: Latest, index: int, names: ModuleNames) -> Json:
+    call, choice = latest.trace.calls[index], latest.choice
+    assert isinstance(call, GraphCall)
+    joint = call.joint
+    saved = joint.roots | (choice.plans[index].saved if choice else frozenset())
+
+    def row(op: Op, values: Sequence[int], **more: Any) -> Json:
+        layouts = [joint.values[value].layout for value in values]
+        return {
+            "operator": name_of(op.target),
+            "module": names.of(op),
+            "where": model_line([Frame(*line) for line in op.lines]),
+            "shapes": [f"{str(it.dtype).removeprefix('torch.')}{list(it.shape)}" for it in layouts],
+            "bytes": sum(joint.values[value].nbytes for value in values),
+            **more,
+        }
+
+    kept = ((op, [value for value in op.writes if value in saved]) for op in joint.forward)
+    once = (op for op in joint.forward if op.rerun is Rerun.NEVER and op.writes)
+    repeats = Counter(_repeats(latest, index, call))
+    return {
+        "position_in_step": index,
+        "saved": [row(op, values) for op, values in kept if values],
+        "recomputed": [row(op, op.writes, times=times) for op, times in repeats.items()],
+        "not_recomputable": [row(op, op.writes, why=kernels.why_once(op)) for op in once],
+    }
+
+
+def _repeats(latest: Latest, index: int, call: GraphCall) -> Iterator[Op]:
+    joint, choice = call.joint, latest.choice
+    if choice is None:
+        wanted = {value for op in joint.full_backward for value in op.reads}
+        yield from (joint.forward[at] for at in needed_ops(joint.forward, wanted, joint.roots))
+        return
+    seen: set[Op] = set()
+    for owner in map(choice.problem.step.owners.get, choice.schedule.order):
+        if owner and owner.call == index and isinstance(owner.item, Op):
+            for op in (*owner.fused, owner.item):
+                yield from [op] * (op in seen)
+                seen.add(op)
