@@ -37,5 +37,12 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"memfit.{_HOMES.get(name, 'runtime.api')}"), name)
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext memfit` adds the `%%memfit` cell magic."""
+    from memfit.integrations.ipython import RecordingMagics
+
+    shell.register_magics(RecordingMagics)
+
+
 def __dir__() -> list[str]:
     return __all__

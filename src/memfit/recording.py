@@ -8,6 +8,7 @@ from typing import Any
 from memfit.files import replacing
 from memfit.formats.ranks import read_logs
 from memfit.report.summary import summarise
+from memfit.report.terminal import uncoloured
 from memfit.report.text import describe
 from memfit.timeline.allocations import Allocation, allocations_of
 from memfit.timeline.log import Log
@@ -52,7 +53,13 @@ class Recording:
         return file
 
     def __repr__(self) -> str:
-        return describe(self.summary())
+        return uncoloured(describe(self.summary()))
+
+    def _repr_html_(self) -> str:
+        from memfit.report.notebook import recording_html
+        from memfit.report.run import Run
+
+        return recording_html(Run("recording", *self._analyse()))
 
     def _read(self) -> Mapping[str, Log]:
         return self._logs

@@ -1,20 +1,28 @@
-"""`memfit demo`: measures a real architecture, fits it, and measures again."""
+"""`memfit demo`: measures a real architecture, fits it, measures again, and reports both."""
 
 import importlib.util
 import re
 import statistics
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from memfit.cli.files import bad_input
-from memfit.errors import UsageError
+from memfit.cli.report import read_runs, write_report
+from memfit.errors import CannotRecordError, UsageError
+from memfit.files import check_writable
 from memfit.sizes import format_size
+
+if TYPE_CHECKING:
+    from memfit.recording import Recording
 
 _SHARE = 1 / 3
 _PAIRS = 5
+_STEPS_RECORDED = 2
 
 
 def demo(
@@ -27,10 +35,13 @@ def demo(
     ] = None,
     backend: Annotated[str, typer.Option(help="eager or inductor.")] = "eager",
     out: Annotated[
-        Path, typer.Option("--out", "-o", help="A folder or .svg file for the plot.")
+        Path,
+        typer.Option(
+            "--out", "-o", help="A folder, or an .svg file for the plot beside the report."
+        ),
     ] = Path("memfit-plots"),
 ) -> None:
-    """Fit a small Llama, compare it with the plain one, and plot its frontier. No download."""
+    """Fit a small Llama, compare it with the plain one, and write a report of both. No download."""
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("The demo needs Hugging Face Transformers: pip install transformers")
     import memfit
@@ -45,7 +56,9 @@ def demo(
     )
     with bad_input():
         plot = svg_file(out)
+        page = plot.with_name("memfit-report.html")
         memfit.fit(model, given, optimizer=optimizer, backend=backend)
+        check_writable(page)
     memfit.unfit(model)
 
     def step() -> None:
@@ -56,7 +69,7 @@ def demo(
     _say(f"Measuring a {model.num_parameters() / 1e6:.1f}M-parameter Llama on {device}")
     step()
     before_bytes, gradients = gauge.peak_bytes(device, step), _gradients(model, batch)
-    plain_forward = model.forward
+    plain_forward, plain = model.forward, _recorded(step)
     _say("Fitting it")
     memfit.fit(
         model,
@@ -71,6 +84,7 @@ def demo(
         abs(a - b).max() / abs(b).max()
         for a, b in zip(_gradients(model, batch), gradients, strict=True)
     )
+    fitted = plain and _recorded(step)
 
     _say("Timing both in turn")
     forwards = (plain_forward, model.forward)
@@ -91,6 +105,25 @@ def demo(
     print(f"largest relative difference in a gradient: {difference:.0e}")
     with bad_input():
         print(f"plot: {plan.save_svg(plot)}")
+    if plain and fitted:
+        with tempfile.TemporaryDirectory() as folder:
+            files = [plain.save(Path(folder, "plain")), fitted.save(Path(folder, "fitted"))]
+            write_report(read_runs(files), page)
+        print(f"report: {page}")
+
+
+def _recorded(step: Callable[[], None]) -> "Recording | None":
+    """Fitting needs no compiler, so the demo goes on where the recorder cannot be built."""
+    from memfit.recorder.api import record
+
+    try:
+        with record() as recording:
+            for _ in range(_STEPS_RECORDED):
+                step()
+    except CannotRecordError as error:
+        print(f"memfit: there will be no report. {error}", file=sys.stderr)
+        return None
+    return recording
 
 
 def _llama() -> tuple[Any, Any, dict[str, Any]]:

@@ -34,6 +34,8 @@ def export(
     from memfit.formats import export as exports
     from memfit.timeline.timeline import timelines_of
 
+    if kind is None and out.suffix.lower() in (".html", ".svg"):
+        raise UsageError(f"Pages and pictures come from: memfit report {file} -o {out}")
     with bad_input():
         chosen = kind or exports.format_for(out)
         if out.exists() and file.exists() and out.samefile(file):

@@ -9,13 +9,14 @@ from memfit.cli.demo import demo
 from memfit.cli.diff import diff
 from memfit.cli.export import export
 from memfit.cli.replay import replay
+from memfit.cli.report import report
 from memfit.cli.run import run
 from memfit.cli.show import show
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command(context_settings={"allow_interspersed_args": False})(run)
-for command in (show, diff, replay, export):
+for command in (show, diff, report, replay, export):
     app.command()(command)
 
 

@@ -62,9 +62,16 @@ class Plan:
         if self.rank is not None:
             file = file.with_stem(f"{file.stem}-rank{self.rank}")
         file.parent.mkdir(parents=True, exist_ok=True)
-        chosen = (self.peak_bytes, self.overhead)
-        file.write_text(frontier_svg(self.frontier, chosen, self.budget_bytes), encoding="utf-8")
+        file.write_text(self._svg(), encoding="utf-8")
         return file
+
+    def _svg(self) -> str:
+        return frontier_svg(self.frontier, (self.peak_bytes, self.overhead), self.budget_bytes)
+
+    def _repr_html_(self) -> str:
+        from memfit.report.notebook import picture_html
+
+        return picture_html(self._svg(), repr(self))
 
     def __repr__(self) -> str:
         before, after = format_size(self.unfitted_bytes), format_size(self.peak_bytes)

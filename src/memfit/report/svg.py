@@ -1,29 +1,38 @@
-"""The frontier of peak against extra time, as one self-contained SVG."""
+"""The frontier of peak against extra time as one self-contained SVG, and parts for other SVGs."""
 
+import html
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from memfit.report.palette import CATEGORY_COLOURS, css_inks
 from memfit.sizes import format_size
+from memfit.timeline.log import Category
 
 Point = tuple[int, float]
 
 _WIDTH, _HEIGHT = 760, 440
 _LEFT, _RIGHT, _TOP, _BOTTOM = 72, 730, 72, 384
-_STYLE = """
-text { font: 13px system-ui, sans-serif; fill: #374151 }
-.title { font-size: 17px; font-weight: 600; fill: #111827 }
-.grid { stroke: #e5e7eb }
-.frontier { fill: none; stroke: #2563eb; stroke-width: 1.5 }
-.threshold { fill: #2563eb }
-.budget { stroke: #b91c1c; stroke-width: 1.5; stroke-dasharray: 6 4 }
-.chosen { fill: #f59e0b; stroke: #111827; stroke-width: 1.5 }
+_STYLE = f"""
+svg {{ {css_inks(is_dark=False)} }}
+@media (prefers-color-scheme: dark) {{ svg {{ {css_inks(is_dark=True)} }} }}
+text {{ font: 13px system-ui, sans-serif; fill: var(--faint) }}
+.title {{ font-size: 17px; font-weight: 600; fill: var(--ink) }}
+.paper {{ fill: var(--paper) }}
+.grid {{ stroke: var(--rule) }}
+.frontier {{ fill: none; stroke: {CATEGORY_COLOURS[Category.PARAMETER]}; stroke-width: 1.5 }}
+.threshold {{ fill: {CATEGORY_COLOURS[Category.PARAMETER]} }}
+.budget {{ stroke: var(--alarm); stroke-width: 1.5; stroke-dasharray: 6 4 }}
+.chosen {{ fill: {CATEGORY_COLOURS[Category.ACTIVATION]}; stroke: var(--ink); stroke-width: 1.5 }}
+.reserved {{ fill: none; stroke: var(--ink); stroke-dasharray: 2 2 }}
+.peak {{ fill: var(--ink) }}
+.failure {{ stroke: var(--alarm); stroke-width: 2 }}
 """
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     top: float
     start: int
     end: int
@@ -43,44 +52,54 @@ def frontier_svg(frontier: Sequence[Point], chosen: Point, budget_bytes: int) ->
     highest = max(peak for peak, _ in (*frontier, chosen))
     # A budget far above every peak would squeeze the curve, so it is drawn at the edge.
     drawn_budget = min(budget_bytes, 1.5 * highest)
-    x = _Axis(1.05 * max(highest, drawn_budget, 1), _LEFT, _RIGHT)
-    y = _Axis(1.08 * max(0.01, *(overhead for _, overhead in (*frontier, chosen))), _BOTTOM, _TOP)
+    x = Axis(1.05 * max(highest, drawn_budget, 1), _LEFT, _RIGHT)
+    y = Axis(1.08 * max(0.01, *(overhead for _, overhead in (*frontier, chosen))), _BOTTOM, _TOP)
     path = f"M{_RIGHT},{y(frontier[0][1])} H{x(frontier[0][0])}"
     path += "".join(f" V{y(overhead)} H{x(peak)}" for peak, overhead in frontier[1:])
     budget = f"budget {format_size(budget_bytes)}" + " →" * (drawn_budget < budget_bytes)
     summary = f"Chosen: {_label(chosen)}. Without recomputation: {format_size(frontier[0][0])}."
     parts = itertools.chain(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" '
-            f'width="{_WIDTH}" height="{_HEIGHT}" role="img">',
-            f"<style>{_STYLE}</style>",
-            f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="#fff"/>',
-            f'<text class="title" x="{_LEFT}" y="26">Peak memory against extra time</text>',
-            f'<text x="{_LEFT}" y="46">{summary}</text>',
+            text(_LEFT, 26, "Peak memory against extra time", kind="title"),
+            text(_LEFT, 46, summary),
         ],
         _axes(x, y),
         [f'<path class="frontier" d="{path}"/>'],
         (_dot("threshold", 2, point, x, y) for point in frontier),
         [
             f'<path class="budget" d="M{x(drawn_budget)},{_TOP} V{_BOTTOM}"/>',
-            _text(min(x(drawn_budget), _RIGHT - 40), _TOP - 6, budget, "middle"),
+            text(min(x(drawn_budget), _RIGHT - 40), _TOP - 6, budget, "middle"),
             _dot("chosen", 6, chosen, x, y),
-            "</svg>\n",
         ],
     )
-    return "\n".join(parts)
+    return document(_WIDTH, _HEIGHT, parts)
 
 
-def _axes(x: _Axis, y: _Axis) -> Iterator[str]:
-    power = min(int(math.log(x.top, 1024)), 4)
-    unit, name = 1024**power, ("B", "KiB", "MiB", "GiB", "TiB")[power]
+def document(width: int, height: int, parts: Iterable[str]) -> str:
+    """It follows its reader's choice of light or dark."""
+    start = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" '
+        f'width="{width}" height="{height}" role="img">',
+        f"<style>{_STYLE}</style>",
+        f'<rect class="paper" width="{width}" height="{height}" fill="#fff"/>',
+    )
+    return "\n".join([*start, *parts, "</svg>\n"])
+
+
+def byte_unit(top_bytes: float) -> tuple[int, str]:
+    power = min(int(math.log(max(top_bytes, 1), 1024)), 4)
+    return 1024**power, ("B", "KiB", "MiB", "GiB", "TiB")[power]
+
+
+def _axes(x: Axis, y: Axis) -> Iterator[str]:
+    unit, name = byte_unit(x.top)
     for tick in x.ticks(unit):
         yield f'<path class="grid" d="M{x(tick)},{_TOP} V{_BOTTOM}"/>'
-        yield _text(x(tick), _BOTTOM + 18, f"{tick / unit:g}", "middle")
+        yield text(x(tick), _BOTTOM + 18, f"{tick / unit:g}", "middle")
     for tick in y.ticks(0.01):
         yield f'<path class="grid" d="M{_LEFT},{y(tick)} H{_RIGHT}"/>'
-        yield _text(_LEFT - 8, y(tick) + 4, f"+{100 * tick:g}%", "end")
-    yield _text((_LEFT + _RIGHT) / 2, _HEIGHT - 14, f"peak of the step ({name})", "middle")
+        yield text(_LEFT - 8, y(tick) + 4, f"+{100 * tick:g}%", "end")
+    yield text((_LEFT + _RIGHT) / 2, _HEIGHT - 14, f"peak of the step ({name})", "middle")
     turned = f'transform="translate(16 {(_TOP + _BOTTOM) / 2}) rotate(-90)"'
     yield f'<text {turned} text-anchor="middle">predicted extra time</text>'
 
@@ -89,10 +108,12 @@ def _label(point: Point) -> str:
     return f"{format_size(point[0])} at {point[1]:+.1%}"
 
 
-def _text(x: float, y: float, text: str, anchor: str) -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{text}</text>'
+def text(x: float, y: float, words: str, anchor: str = "start", kind: str = "label") -> str:
+    """Names come from a file, and XML cannot hold every character."""
+    safe = html.escape("".join(it if it.isprintable() else "?" for it in words))
+    return f'<text class="{kind}" x="{x}" y="{y}" text-anchor="{anchor}">{safe}</text>'
 
 
-def _dot(kind: str, radius: int, point: Point, x: _Axis, y: _Axis) -> str:
+def _dot(kind: str, radius: int, point: Point, x: Axis, y: Axis) -> str:
     place = f'cx="{x(point[0])}" cy="{y(point[1])}" r="{radius}"'
     return f'<circle class="{kind}" {place}><title>{_label(point)}</title></circle>'

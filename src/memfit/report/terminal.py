@@ -1,10 +1,17 @@
 """Lines of text for a terminal that is 80 columns wide."""
 
+import os
+import re
 import sys
 import textwrap
 from collections.abc import Sequence
 
+from memfit.report.palette import CATEGORY_COLOURS
+
 WIDTH = 80
+_COLOURS = {category.key: colour for category, colour in CATEGORY_COLOURS.items()}
+_BAR = re.compile(rf"^( +[\d.]+ \w+  ({'|'.join(_COLOURS)}) +\d+%  )([█#]+)$", re.MULTILINE)
+_CUBE_LEVELS = (0, 95, 135, 175, 215, 255)
 
 
 def wrapped(text: str, first: str = "", later: str | None = None) -> list[str]:
@@ -25,11 +32,38 @@ def can_print(text: str) -> bool:
 
 
 def printable(lines: Sequence[str]) -> str:
-    """Names come from a file, and must neither steer the terminal nor fail to encode."""
+    """Names come from a file, and must neither steer the terminal nor fail to encode.
+
+    On a terminal, each category's bar gets the colour that it has in the charts.
+    """
 
     def cleaned(line: str) -> str:
         if line.isprintable() and can_print(line):
             return line
         return "".join(it if it.isprintable() and can_print(it) else "?" for it in line)
 
-    return "\n".join(map(cleaned, lines))
+    text = "\n".join(map(cleaned, lines))
+    if not _shows_colour():
+        return text
+    return _BAR.sub(lambda bar: f"{bar[1]}{_ink(_COLOURS[bar[2]])}{bar[3]}\x1b[0m", text)
+
+
+def uncoloured(text: str) -> str:
+    """For text that may go anywhere, such as a log."""
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
+def _shows_colour() -> bool:
+    """The text may be meant for either stream."""
+    is_refused = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb"
+    streams = (sys.stdout, sys.stderr)
+    return not is_refused and all(hasattr(it, "isatty") and it.isatty() for it in streams)
+
+
+def _ink(colour: str) -> str:
+    """The very colour where the terminal has it, and otherwise the nearest of its cube."""
+    channels = bytes.fromhex(colour[1:])
+    if os.environ.get("COLORTERM") in ("truecolor", "24bit"):
+        return f"\x1b[38;2;{';'.join(map(str, channels))}m"
+    red, green, blue = (min(range(6), key=lambda k: abs(_CUBE_LEVELS[k] - it)) for it in channels)
+    return f"\x1b[38;5;{16 + 36 * red + 6 * green + blue}m"

@@ -1,0 +1,1 @@
+"""memfit inside other tools. Each module imports its tool, and nothing else does."""

@@ -1,0 +1,1 @@
+"""The interactive page. Its script and styles are built from viewer/."""

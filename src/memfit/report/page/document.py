@@ -1,0 +1,111 @@
+"""Puts data, script and styles into one HTML file that asks the network for nothing."""
+
+import base64
+import dataclasses
+import hashlib
+import html
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+from memfit.report.page.packing import packed
+from memfit.report.page.sources import Sources
+from memfit.report.page.track import track_of
+from memfit.report.palette import CATEGORY_COLOURS, css_inks
+from memfit.report.redaction import redacted
+from memfit.report.run import Run, ceilings_of, plans_on
+from memfit.report.summary import Json, summarise
+from memfit.report.terminal import uncoloured
+from memfit.report.text import describe
+from memfit.timeline.diff import changes_at_peak
+from memfit.timeline.timeline import Timeline
+
+_TEMPLATE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title} - memfit</title>
+<link rel="icon" href="data:,">
+<style>
+:root{{{light}}}
+:root[data-theme=dark]{{{dark}}}
+{styles}</style>
+</head>
+<body>
+<noscript><p>The charts need JavaScript.</p><pre>{text}</pre></noscript>
+<div id="root"></div>
+{data}
+<script>{script}</script>
+</body>
+</html>
+"""
+_POLICY = (
+    "default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:; "
+    "style-src 'unsafe-inline'; script-src 'sha256-{}'"
+)
+
+
+def page_of(runs: Sequence[Run], redact: bool = False) -> str:
+    """Names reach the script only as packed data, so that none can be taken for markup."""
+
+    def shown(data: Any) -> Any:
+        return redacted(data) if redact else data
+
+    line_of = (lambda _: None) if redact else Sources().line_of
+    described = [shown(_run(run)) for run in runs]
+    categories = [
+        {"number": int(category), "key": category.key, "colour": colour}
+        for category, colour in CATEGORY_COLOURS.items()
+    ]
+    blocks = {"report": packed({"runs": described, "categories": categories}, {})}
+    for run_number, run in enumerate(runs):
+        for number, timeline in enumerate(run.timelines):
+            tables, columns = track_of(timeline, line_of)
+            blocks[f"track-{run_number}-{number}"] = packed(shown(tables), columns)
+
+    script = _built("viewer.js")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return _TEMPLATE.format(
+        policy=_POLICY.format(digest),
+        title=html.escape(", ".join(run["name"] for run in described)),
+        light=css_inks(is_dark=False),
+        dark=css_inks(is_dark=True),
+        styles=_built("viewer.css"),
+        text=html.escape(uncoloured("\n\n".join(describe(run["summary"]) for run in described))),
+        data="\n".join(
+            f'<script type="text/plain" id="{name}">{text}</script>'
+            for name, text in blocks.items()
+        ),
+        script=script,
+    )
+
+
+def _run(run: Run) -> Json:
+    return {
+        "name": run.name,
+        "summary": summarise(run.logs, run.timelines),
+        "devices": list(map(_device, run.timelines)),
+        "foremost": run.foremost and run.timelines.index(run.foremost),
+    }
+
+
+def _device(timeline: Timeline) -> Json:
+    """What the page needs of a device beside its summary, before it unpacks the allocations."""
+    at_peak = {
+        grouping: [(it.name, it.before_bytes) for it in changes]
+        for grouping, changes in changes_at_peak(timeline, timeline).items()
+    }
+    return {
+        "name": timeline.name,
+        "steps": timeline.steps.count,
+        "ceilings": ceilings_of(timeline),
+        "plans": list(map(dataclasses.asdict, plans_on(timeline))),
+        "graphs": list(map(dataclasses.asdict, timeline.log.graphs)),
+        "peak_by": at_peak,
+    }
+
+
+def _built(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text("utf-8")

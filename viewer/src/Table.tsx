@@ -1,0 +1,121 @@
+import { range } from "d3-array";
+import { type ComponentChildren, Fragment } from "preact";
+import { useMemo, useState } from "preact/hooks";
+import { count } from "./format";
+
+export interface Field<T> {
+  title: string;
+  /** What it is sorted by, and what it shows unless it has a `cell`. */
+  value: (row: T) => number | string | null;
+  cell?: (row: T) => ComponentChildren;
+  /** The style of its cells. Numbers are first sorted from the largest. */
+  kind?: "number" | "code" | "wide";
+}
+
+interface Props<T> {
+  label: string;
+  fields: Field<T>[];
+  rows: T[];
+  /** The title of the field to sort by at first. Without it, rows stay in their order. */
+  sortedBy?: string;
+  pageRows?: number;
+  onPick?: (row: T) => void;
+  isPicked?: (row: T) => boolean;
+  /** Shown under the row that is picked. */
+  detail?: (row: T) => ComponentChildren;
+}
+
+const ROWS_ADDED = 200;
+const collator = new Intl.Collator("en", { numeric: true });
+
+/** Sorted by any field. A field that is empty in every row is left out. */
+export function Table<T>(props: Props<T>) {
+  const { label, rows, pageRows = 20, onPick, isPicked, detail } = props;
+  const [order, setOrder] = useState({ title: props.sortedBy, isTurned: false });
+  const [limit, setLimit] = useState(pageRows);
+  const fields = useMemo(
+    () => props.fields.filter((field) => rows.some((row) => field.value(row) !== null)),
+    [props.fields, rows],
+  );
+  const sorter = fields.find((field) => field.title === order.title);
+  const isFalling = (sorter?.kind === "number") !== order.isTurned;
+  const sorted = useMemo(() => sortedRows(rows, sorter, isFalling), [rows, sorter, isFalling]);
+  const sortBy = ({ title }: Field<T>) =>
+    setOrder({ title, isTurned: title === order.title && !order.isTurned });
+  const direction = isFalling ? "descending" : "ascending";
+
+  if (!rows.length) return <p class="faint">Nothing to list.</p>;
+  return (
+    <div class="table">
+      <table aria-label={label}>
+        <thead>
+          <tr>
+            {fields.map((it) => (
+              <th key={it.title} class={it.kind} aria-sort={it === sorter ? direction : undefined}>
+                <button type="button" onClick={() => sortBy(it)}>
+                  {it.title}
+                </button>
+              </th>
+            ))}
+          </tr>
+        </thead>
+        <tbody>
+          {sorted.slice(0, limit).map((row, at) => (
+            <Fragment key={at}>
+              <Row row={row} fields={fields} onPick={onPick} isPicked={isPicked?.(row)} />
+              {detail && isPicked?.(row) && (
+                <tr class="detail">
+                  <td colSpan={fields.length}>{detail(row)}</td>
+                </tr>
+              )}
+            </Fragment>
+          ))}
+        </tbody>
+      </table>
+      {rows.length > limit && (
+        <button type="button" class="more" onClick={() => setLimit(limit + ROWS_ADDED)}>
+          Show more of {count(rows.length)}
+        </button>
+      )}
+    </div>
+  );
+}
+
+interface RowProps<T> {
+  row: T;
+  fields: Field<T>[];
+  onPick?: (row: T) => void;
+  isPicked?: boolean;
+}
+
+function Row<T>({ row, fields, onPick, isPicked }: RowProps<T>) {
+  const pickable = onPick && {
+    tabIndex: 0,
+    onClick: () => getSelection()?.type !== "Range" && onPick(row),
+    onKeyDown: (event: KeyboardEvent) => event.key === "Enter" && onPick(row),
+  };
+  return (
+    <tr {...pickable} aria-current={isPicked}>
+      {fields.map(({ title, kind, cell, value }) => (
+        <td key={title} class={kind}>
+          {(cell ?? value)(row)}
+        </td>
+      ))}
+    </tr>
+  );
+}
+
+/** Text is ranked once, since there are far fewer names than rows. What is not known goes last. */
+function sortedRows<T>(rows: T[], field: Field<T> | undefined, isFalling: boolean): T[] {
+  if (!field) return rows;
+  const values = rows.map(field.value);
+  const names = [...new Set(values.filter((it) => typeof it === "string"))].sort(collator.compare);
+  const ranks = new Map(names.map((name, rank) => [name, rank]));
+  const sign = isFalling ? -1 : 1;
+  const keys = Float64Array.from(values, (it) =>
+    it === null ? Number.MAX_VALUE : sign * (typeof it === "string" ? (ranks.get(it) ?? 0) : it),
+  );
+  return range(rows.length)
+    .sort((a, b) => keys[a] - keys[b])
+    .map((at) => rows[at]);
+}

@@ -1,0 +1,47 @@
+import { useMemo } from "preact/hooks";
+import type { Track } from "../data/track";
+import { Size, Swatch } from "../widgets";
+import { bandBytesAt } from "./sample";
+import type { Stacking } from "./stacking";
+
+interface Props {
+  track: Track;
+  stacking: Stacking;
+  moment: number;
+}
+
+export function momentName(track: Track, moment: number): string {
+  if (track.columns.failure.includes(moment)) return "at the failure";
+  return moment === track.peak ? "at the peak" : "at the cursor";
+}
+
+/** In the order of the chart, with the bytes at the chosen moment. */
+export function Legend({ track, stacking, moment }: Props) {
+  const [bytes] = useMemo(() => bandBytesAt(track, stacking, [moment]), [track, stacking, moment]);
+  const reservedBytes = track.reservedBytes(moment);
+  const bands = stacking.bands.map(({ name, colour }, band) => (
+    <li key={band} class={bytes[band] ? "" : "faint"}>
+      <Swatch colour={colour} />
+      <span class="name" title={name}>
+        <bdi>{name}</bdi>
+      </span>
+      <Size bytes={bytes[band]} />
+    </li>
+  ));
+  return (
+    <ul class="legend" aria-label="Legend">
+      <li class="total">
+        <span class="name">{momentName(track, moment)}</span>
+        <Size bytes={track.liveBytes[moment]} />
+      </li>
+      {bands.reverse()}
+      {reservedBytes !== null && (
+        <li>
+          <span class="swatch dotted" />
+          <span class="name">reserved</span>
+          <Size bytes={reservedBytes} />
+        </li>
+      )}
+    </ul>
+  );
+}

@@ -1,0 +1,140 @@
+/** What is drawn over the stacked bands: scale, ceilings, the peak, failures and the cursor. */
+
+import type { Track } from "../data/track";
+import { size } from "../format";
+import { type Axis, byteTicks, middleOf, type View } from "./axis";
+import type { Picture } from "./paint";
+
+/** A chart's plot, and how moments and bytes map to its pixels. */
+export interface Plot {
+  track: Track;
+  axis: Axis;
+  view: View;
+  picture: Picture;
+  width: number;
+  height: number;
+}
+
+export const xOf = ({ view: [from, to], width }: Plot, position: number) =>
+  ((position - from) / (to - from)) * width;
+export const xOfMoment = (plot: Plot, moment: number) => xOf(plot, middleOf(plot.axis, moment));
+const yOf = ({ picture, height }: Plot, bytes: number) =>
+  height * (1 - Math.min(bytes / picture.topBytes, 1));
+const isInside = ({ width }: Plot, x: number) => x >= 0 && x <= width;
+
+export const Grid = ({ plot }: { plot: Plot }) => (
+  <svg aria-hidden="true">
+    {byteTicks(plot.picture.topBytes, plot.height / 55).map(([bytes, label]) => (
+      <g key={bytes} transform={`translate(0 ${Math.round(yOf(plot, bytes)) - 0.5})`}>
+        <line class="grid" x2={plot.width} />
+        <text x={-8} dy="0.32em" text-anchor="end">
+          {label}
+        </text>
+      </g>
+    ))}
+  </svg>
+);
+
+interface Props {
+  plot: Plot;
+  moment: number;
+  showsReserved: boolean;
+}
+
+export function Marks({ plot, moment, showsReserved }: Props) {
+  const { track } = plot;
+  return (
+    <svg aria-hidden="true">
+      {showsReserved && <Reserved plot={plot} />}
+      {Object.entries(track.device.ceilings).map(([name, bytes], at) => (
+        <Ceiling key={name} plot={plot} label={`${name} ${size(bytes)}`} bytes={bytes} at={at} />
+      ))}
+      <Cursor plot={plot} moment={moment} />
+      <Failures plot={plot} />
+      {track.device.summary.has_history && <Peak plot={plot} />}
+    </svg>
+  );
+}
+
+/** It is a frame around the moment, since a line on it would hide a spike. */
+function Cursor({ plot, moment }: { plot: Plot; moment: number }) {
+  const x = xOfMoment(plot, moment);
+  if (!isInside(plot, x)) return null;
+  return <rect class="cursor" x={Math.round(x) - 3.5} width={7} height={plot.height} rx={2} />;
+}
+
+function Reserved({ plot }: { plot: Plot }) {
+  const { reservedBytes } = plot.picture.sample;
+  if (!reservedBytes.length) return null;
+  const stairs = reservedBytes.map((bytes, column) =>
+    column && bytes !== reservedBytes[column - 1]
+      ? `H${(column * plot.width) / reservedBytes.length}V${yOf(plot, bytes)}`
+      : "",
+  );
+  const d = `M0,${yOf(plot, reservedBytes[0])}${stairs.join("")}H${plot.width}`;
+  return <path class="reserved" d={d} />;
+}
+
+interface CeilingProps {
+  plot: Plot;
+  label: string;
+  bytes: number;
+  at: number;
+}
+
+function Ceiling({ plot, label, bytes, at }: CeilingProps) {
+  const isDrawn = bytes <= plot.picture.topBytes;
+  return (
+    <g class="ceiling" transform={`translate(0 ${yOf(plot, bytes)})`}>
+      {isDrawn && <line x2={plot.width} />}
+      <text class={isDrawn ? "alarm" : ""} x={4 + 150 * at} y={-5}>
+        {isDrawn ? label : `${label} ↑`}
+      </text>
+    </g>
+  );
+}
+
+const LABEL_ROOM = 130;
+
+function Peak({ plot }: { plot: Plot }) {
+  const { peak, liveBytes, device } = plot.track;
+  const x = xOfMoment(plot, peak);
+  if (!isInside(plot, x)) return null;
+  const y = yOf(plot, liveBytes[peak]);
+  const isLeft = x > plot.width - LABEL_ROOM;
+  const isCrowded = Object.values(device.ceilings).some(
+    (bytes, at) => x < 150 * (at + 1) && Math.abs(yOf(plot, bytes) - y) < 14,
+  );
+  return (
+    <g class="peak" transform={`translate(${x} ${y})`}>
+      <path d="M0,-2l-5,-8h10z" />
+      <text x={isLeft ? -9 : 9} y={isCrowded ? 14 : -4} text-anchor={isLeft ? "end" : "start"}>
+        peak
+      </text>
+    </g>
+  );
+}
+
+/** Each is a bar as high as its request. Of those that would overlap, the last is drawn. */
+function Failures({ plot }: { plot: Plot }) {
+  const { track, axis, view } = plot;
+  const [first, last] = view.map(axis.firstFrom);
+  const byPlace = new Map<number, number>();
+  track.columns.failure.forEach((moment, at) => {
+    if (moment >= first - 1 && moment < last) byPlace.set(xOfMoment(plot, moment) >> 3, at);
+  });
+  return [...byPlace.values()].map((at) => {
+    const { live_bytes, requested_bytes } = track.device.summary.ooms[at];
+    const x = xOfMoment(plot, track.columns.failure[at]);
+    const top = yOf(plot, live_bytes + requested_bytes);
+    return (
+      isInside(plot, x) && (
+        <g key={at} class="failure" transform={`translate(${x} 0)`}>
+          <path class="stem" d={`M0,${plot.height}V-4`} />
+          <path class="request" d={`M0,${yOf(plot, live_bytes)}V${top}`} />
+          <path d="M-4,-15l8,8m0,-8l-8,8" />
+        </g>
+      )
+    );
+  });
+}

@@ -1,0 +1,163 @@
+import { bisectLeft, bisectRight } from "d3-array";
+import { type Device, fatalFailure } from "./device";
+import type { Category, Columns, Frame, Place, Site, Tables } from "./types";
+import { unpack } from "./unpack";
+
+/** What many allocations share. */
+export interface Origin {
+  category: Category;
+  site: Site;
+  /** The site whose module they belong to. */
+  owner: Site;
+}
+
+/** Births and deaths in order. Those of moment m run from `starts[m]` to `starts[m + 1]`. */
+interface Changes {
+  starts: Uint32Array;
+  bytes: Float64Array;
+  origins: Uint32Array;
+}
+
+/** A device's allocations. A moment is the state after one event, and a row is one allocation. */
+export class Track {
+  readonly moments: number;
+  readonly origins: Origin[];
+  readonly changes: Changes;
+  readonly liveBytes: Float64Array;
+  readonly peak: number;
+
+  constructor(
+    readonly device: Device,
+    readonly tables: Tables,
+    readonly columns: Columns,
+  ) {
+    this.moments = columns.time_us.length;
+    const categories = device.categories.toSorted((a, b) => a.number - b.number);
+    this.origins = Array.from(columns.origin_site, (site, at) => ({
+      category: categories[columns.origin_category[at]],
+      site: tables.sites[site],
+      owner: tables.sites[columns.origin_owner[at]],
+    }));
+    this.changes = changesOf(columns, this.moments);
+    this.liveBytes = totalsOf(this.changes, this.moments);
+    this.peak = highest(this.liveBytes, 0, this.moments);
+  }
+
+  /** The moment that the page opens on. */
+  get opening(): number {
+    return fatalFailure(this.device) ? (this.columns.failure.at(-1) ?? this.peak) : this.peak;
+  }
+
+  get hasTimes(): boolean {
+    return this.columns.time_us[this.moments - 1] > 0;
+  }
+
+  aliveAt(moment: number): number[] {
+    const { birth, lifetime } = this.columns;
+    const rows = [];
+    for (let row = 0, born = bisectRight(birth, moment); row < born; row++) {
+      if (birth[row] + lifetime[row] > moment) rows.push(row);
+    }
+    return rows;
+  }
+
+  /** The most that was reserved from one moment up to another. */
+  reservedBytes(start: number, stop = start + 1): number | null {
+    const { reserved_since: since, reserved_bytes: bytes } = this.columns;
+    if (!since.length) return null;
+    return bytes[highest(bytes, bisectRight(since, start) - 1, bisectLeft(since, stop))];
+  }
+
+  stepAt(moment: number): number | null {
+    return Math.min(bisectLeft(this.columns.step_end, moment) + 1, this.device.steps) || null;
+  }
+
+  /** Its first moment, and one past its last. */
+  spanOfStep(step: number): [number, number] {
+    const ends = this.columns.step_end;
+    const isLast = step >= this.device.steps;
+    return [step > 1 ? ends[step - 2] + 1 : 0, isLast ? this.moments : ends[step - 1] + 1];
+  }
+
+  siteAt(moment: number): Site {
+    return this.tables.sites[this.columns.place[moment]];
+  }
+
+  placeAt(moment: number): Place {
+    const site = this.siteAt(moment);
+    return { ...site, operator: site.operator ?? site.node, step: this.stepAt(moment) };
+  }
+
+  originOf(row: number): Origin {
+    return this.origins[this.columns.origin[row]];
+  }
+
+  shapeOf(row: number): string | null {
+    return this.tables.shapes[this.columns.shape[row]];
+  }
+
+  /** From the outermost call. */
+  stackOf(site: Site): Frame[] {
+    return this.tables.stacks[site.stack].map((number) => this.tables.frames[number]);
+  }
+
+  /** The text of the line that `where` names. */
+  sourceOf(site: Site): string | null {
+    return this.stackOf(site).findLast((frame) => !frame.is_plumbing)?.source ?? null;
+  }
+}
+
+/** The index of the first highest value in a range that is not empty. */
+export function highest(values: Float64Array, start: number, stop: number): number {
+  let best = start;
+  for (let at = start + 1, most = values[start]; at < stop; at++) {
+    if (values[at] > most) {
+      most = values[at];
+      best = at;
+    }
+  }
+  return best;
+}
+
+function changesOf({ birth, lifetime, nbytes, origin }: Columns, moments: number): Changes {
+  // A counting sort. What never dies does so at the moment after the last.
+  const starts = new Uint32Array(moments + 2);
+  for (let row = 0; row < birth.length; row++) {
+    starts[birth[row]]++;
+    starts[birth[row] + lifetime[row]]++;
+  }
+  for (let moment = 1; moment < starts.length; moment++) starts[moment] += starts[moment - 1];
+  const bytes = new Float64Array(2 * birth.length);
+  const origins = new Uint32Array(2 * birth.length);
+  for (let row = 0; row < birth.length; row++) {
+    const born = --starts[birth[row]];
+    const freed = --starts[birth[row] + lifetime[row]];
+    bytes[born] = nbytes[row];
+    bytes[freed] = -nbytes[row];
+    origins[born] = origins[freed] = origin[row];
+  }
+  return { starts, bytes, origins };
+}
+
+function totalsOf({ starts, bytes }: Changes, moments: number): Float64Array {
+  const totals = new Float64Array(moments);
+  for (let moment = 0, at = 0, total = 0; moment < moments; moment++) {
+    for (; at < starts[moment + 1]; at++) total += bytes[at];
+    totals[moment] = total;
+  }
+  return totals;
+}
+
+const TRACKS_KEPT = 4;
+const loaded = new Map<string, Promise<Track>>();
+
+/** A job can have hundreds of ranks, so only the latest few stay unpacked. */
+export function loadTrack(device: Device): Promise<Track> {
+  const track =
+    loaded.get(device.id) ??
+    unpack<Tables, Columns>(device.id).then((it) => new Track(device, it.tables, it.columns));
+  loaded.delete(device.id);
+  loaded.set(device.id, track);
+  for (const id of [...loaded.keys()].slice(0, -TRACKS_KEPT)) loaded.delete(id);
+  return track;
+}

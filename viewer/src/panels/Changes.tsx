@@ -1,0 +1,75 @@
+import { useMemo, useState } from "preact/hooks";
+import type { Device } from "../data/device";
+import type { Category, Grouping } from "../data/types";
+import { change, percent } from "../format";
+import { type Field, Table } from "../Table";
+import { CategoryName, Choice, Size } from "../widgets";
+
+interface Change {
+  name: string | null;
+  before: number;
+  after: number;
+}
+
+const GROUPINGS: Grouping[] = ["category", "module", "line"];
+const growth = ({ before, after }: Change) => after - before;
+
+/** From the largest change. */
+function changesOf([before, after]: Device[], grouping: Grouping): Change[] {
+  const [old, now] = [before, after].map((device) => new Map(device.peak_by[grouping]));
+  return [...new Set([...old.keys(), ...now.keys()])]
+    .map((name) => ({ name, before: old.get(name) ?? 0, after: now.get(name) ?? 0 }))
+    .sort((a, b) => Math.abs(growth(b)) - Math.abs(growth(a)));
+}
+
+function fieldsOf(categories: Category[], mostBytes: number): Field<Change>[] {
+  const named = ({ name }: Change) => {
+    const category = categories.find((it) => it.key === name);
+    return category ? <CategoryName category={category} /> : <code>{name ?? "(not known)"}</code>;
+  };
+  const side = (title: string, key: "before" | "after"): Field<Change> => ({
+    title,
+    kind: "number",
+    value: (it) => it[key],
+    cell: (it) => <Size bytes={it[key]} />,
+  });
+  const bar = (it: Change) => (
+    <span class={growth(it) > 0 ? "swing up" : "swing down"}>
+      <span style={{ width: percent(Math.abs(growth(it)) / (2 * mostBytes)) }} />
+    </span>
+  );
+  return [
+    { title: "Name", value: (it) => it.name ?? "", cell: named },
+    side("Before", "before"),
+    side("After", "after"),
+    {
+      title: "Change",
+      kind: "number",
+      value: growth,
+      cell: (it) => <data value={growth(it)}>{change(growth(it))}</data>,
+    },
+    { title: "Fall or rise", kind: "wide", value: growth, cell: bar },
+  ];
+}
+
+/** What `memfit diff` says of two peaks. */
+export function Changes({ pair }: { pair: Device[] }) {
+  const [grouping, setGrouping] = useState<Grouping>("category");
+  const known = GROUPINGS.filter((it) =>
+    pair.some((own) => own.peak_by[it].some(([name]) => name)),
+  );
+  const rows = useMemo(() => changesOf(pair, grouping), [pair, grouping]);
+  const fields = useMemo(() => {
+    const mostBytes = rows.length ? Math.abs(growth(rows[0])) : 0;
+    return fieldsOf(grouping === "category" ? pair[0].categories : [], mostBytes || 1);
+  }, [pair, rows, grouping]);
+  return (
+    <section class="changes">
+      <div class="toolbar">
+        <h2>What changed at the peak</h2>
+        <Choice label="By" options={known} value={grouping} onChange={setGrouping} />
+      </div>
+      <Table label="Changes" fields={fields} rows={rows} pageRows={10} />
+    </section>
+  );
+}

@@ -1,0 +1,81 @@
+import { sum } from "d3-array";
+import type { Category } from "./data/types";
+import { percent, size, spaced } from "./format";
+
+export const Swatch = ({ colour }: { colour: string }) => (
+  <span class="swatch" style={{ background: colour }} />
+);
+
+export const CategoryName = ({ category }: { category: Category }) => (
+  <span class="category">
+    <Swatch colour={category.colour} />
+    {spaced(category.key)}
+  </span>
+);
+
+export const Size = ({ bytes }: { bytes: number }) => (
+  <data class="size" value={bytes} title={`${bytes.toLocaleString("en-US")} bytes`}>
+    {size(bytes)}
+  </data>
+);
+
+interface BarProps {
+  categories: Category[];
+  bytes: Record<string, number>;
+  /** What the whole width stands for. */
+  fullBytes?: number;
+}
+
+export function CategoryBar({ categories, bytes, fullBytes }: BarProps) {
+  const whole = fullBytes || sum(Object.values(bytes));
+  return (
+    <span class="bar">
+      {categories
+        .filter(({ key }) => bytes[key])
+        .map(({ key, colour }) => (
+          <span
+            key={key}
+            title={`${spaced(key)}: ${size(bytes[key])}`}
+            style={{ width: percent(bytes[key] / whole), background: colour }}
+          />
+        ))}
+    </span>
+  );
+}
+
+interface ChoiceProps<T> {
+  label: string;
+  options: readonly T[];
+  value: T;
+  onChange: (value: T) => void;
+}
+
+/** One of a few. Where there is only one, there is nothing to show. */
+export function Choice<T extends string>({ label, options, value, onChange }: ChoiceProps<T>) {
+  if (options.length < 2) return null;
+  return (
+    <fieldset class="choice" aria-label={label}>
+      <span>{label}</span>
+      {options.map((it) => (
+        <button key={it} type="button" aria-pressed={it === value} onClick={() => onChange(it)}>
+          {it}
+        </button>
+      ))}
+    </fieldset>
+  );
+}
+
+/** Text in which memfit has put names between backticks. */
+export const Sentence = ({ text }: { text: string }) => (
+  <>{text.split(/`([^`]*)`/).map((part, at) => (at % 2 ? <code key={at}>{part}</code> : part))}</>
+);
+
+export const Sentences = ({ texts }: { texts: string[] }) => (
+  <ul class="sentences">
+    {texts.map((text) => (
+      <li key={text}>
+        <Sentence text={text} />
+      </li>
+    ))}
+  </ul>
+);
