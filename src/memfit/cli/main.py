@@ -12,11 +12,12 @@ from memfit.cli.replay import replay
 from memfit.cli.report import report
 from memfit.cli.run import run
 from memfit.cli.show import show
+from memfit.cli.wrapper import wrapper
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command(context_settings={"allow_interspersed_args": False})(run)
-for command in (show, diff, report, replay, export):
+for command in (show, diff, report, replay, export, wrapper):
     app.command()(command)
 
 
