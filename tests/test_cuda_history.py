@@ -10,6 +10,7 @@ from support.recorded import next_line
 
 import memfit
 from memfit._torch import cuda_history
+from memfit._torch.inductor import load_wrapper
 
 pytestmark = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs a CPU build")
 GIB = 2**30
@@ -106,6 +107,27 @@ class Playing(torch.autograd.Function):
     def backward(ctx, gradient):
         ctx.device.play(*ctx.entries)
         return gradient, None, None, None
+
+
+def test_what_generated_code_allocates_between_operators_gets_its_line(device, tmp_path):
+    (tmp_path / "wrapper.py").write_text(
+        "# AOT ID: ['3_forward']\n"
+        "extern_kernels = None\n"
+        "def call(args):\n"
+        "    buf0 = empty_strided_cuda((25,), (1,), None)\n"
+        "    triton_poi_fused_0.run(buf0)\n"
+    )
+    scope = load_wrapper(tmp_path / "wrapper.py")
+    scope["empty_strided_cuda"] = lambda *_: (device.play(alloc(32, 100)), stand_in)[1]
+    scope["triton_poi_fused_0"], stand_in = types.SimpleNamespace(run=id), torch.empty(0)
+    with memfit.record() as recording:
+        scope["call"]([])
+    (found,) = recording.allocations("cuda:0")
+    assert (found.graph, found.buffer, found.kernel) == (
+        "AOT 3 forward",
+        "buf0",
+        "triton_poi_fused_0",
+    )
 
 
 def test_entries_get_the_place_of_the_operator_that_was_running(device, tmp_path, capsys):

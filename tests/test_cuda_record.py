@@ -1,6 +1,7 @@
 """Recording on a GPU, judged by the caching allocator's own counters."""
 
 import gc
+import json
 
 import pytest
 import torch
@@ -68,3 +69,16 @@ def test_a_history_that_the_user_keeps_is_not_spoiled():
             pass
     finally:
         torch.cuda.memory._record_memory_history(None)
+
+
+def test_a_compiled_step_names_its_buffers_and_its_wrappers_run(run):
+    with memfit.record() as recording:
+        model = Net(WIDTH).cuda()
+        train(torch.compile(model), torch.optim.SGD(model.parameters(), 0.1), make_batch=batch)
+    fused = [it for it in made(recording, step=3) if (it.kernel or "").startswith("triton_")]
+    assert fused
+    assert all(it.buffer and it.shape and it.module and it.where for it in fused)
+    (graph,) = recording.summary()["graphs"]
+    for path in graph["wrappers"]:
+        status, out, _ = run("wrapper", path, "--json")
+        assert (status, json.loads(out)["device"]) == (0, "cuda:0")

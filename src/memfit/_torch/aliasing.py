@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
 from memfit._torch.origins import Naming
 
@@ -26,7 +27,7 @@ _IN_PLACE = {
     operator.ixor: "^=",
 }
 _OF_INPUTS = ("alias_of_input", "is_input")
-_OF_INTERMEDIATES = ("alias_of_intermediate", "alias_of_intermediate_save_as_output")
+_OF_AN_OUTPUT = "alias_of_intermediate_base_is_user_output"
 
 
 class Input(NamedTuple):
@@ -37,8 +38,21 @@ class Input(NamedTuple):
     """An earlier input on the same storage."""
 
 
-def inputs_of(graph: fx.Graph, naming: Naming) -> list[Input]:
-    """Of a graph from Dynamo, which still has the user's own calls."""
+class Signature(NamedTuple):
+    inputs: Sequence[Input] = ()
+    first_sharers: Sequence[int] = ()
+    """For each output, the first on its storage. Without gradients the metadata leaves that out."""
+
+
+def signature_of(graph: fx.Graph, naming: Naming, state: Sequence[str] = ()) -> Signature:
+    """Of a graph from Dynamo, which still has the user's own calls. `state` is what it holds."""
+    outputs = pytree.tree_leaves(graph.output_node().args[0])
+    storages = [_storage(it) if isinstance(it, fx.Node) else object() for it in outputs]
+    inputs = [*map(Input, state), *_inputs_of(graph, naming)]
+    return Signature(inputs, [storages.index(storage) for storage in storages])
+
+
+def _inputs_of(graph: fx.Graph, naming: Naming) -> list[Input]:
     readers: dict[object, list[str]] = defaultdict(list)
     writers: dict[object, list[str]] = defaultdict(list)
     for node in graph.nodes:
@@ -81,8 +95,8 @@ def _written_by(node: fx.Node) -> list[fx.Node]:
     return found
 
 
-def sentences(metadata: Any, inputs: Sequence[Input]) -> tuple[str, ...]:
-    return (*_of_inputs(metadata, inputs), *_of_outputs(metadata, inputs))
+def sentences(metadata: Any, signature: Signature) -> tuple[str, ...]:
+    return (*_of_inputs(metadata, signature.inputs), *_of_outputs(metadata, signature))
 
 
 def _of_inputs(metadata: Any, inputs: Sequence[Input]) -> Iterator[str]:
@@ -98,16 +112,18 @@ def _of_inputs(metadata: Any, inputs: Sequence[Input]) -> Iterator[str]:
             yield f"`{own.name}` shares memory with `{own.shares_with}`"
 
 
-def _of_outputs(metadata: Any, inputs: Sequence[Input]) -> Iterator[str]:
-    first_views: dict[int, int] = {}
+def _of_outputs(metadata: Any, signature: Signature) -> Iterator[str]:
+    inputs, firsts = signature.inputs, dict(enumerate(signature.first_sharers))
+    views = [info for info in metadata.output_info if info.output_type.name == _OF_AN_OUTPUT]
+    bases = {info.base_idx for info in views}
     for number, info in enumerate(metadata.output_info):
         kind, base = info.output_type.name, info.base_idx
         if kind in _OF_INPUTS:
             yield f"output {number} is {'a view of ' * (kind != 'is_input')}`{inputs[base].name}`"
-        elif kind == "alias_of_intermediate_base_is_user_output":
+        elif kind == _OF_AN_OUTPUT:
             yield f"output {number} is a view of output {base}"
-        elif kind in _OF_INTERMEDIATES and first_views.setdefault(base, number) != number:
-            yield f"output {number} shares memory with output {first_views[base]}"
+        elif firsts.get(number, number) != number and number not in bases:
+            yield f"output {number} shares memory with output {firsts[number]}"
         elif kind == "custom_function_view":
             yield f"output {number} is a view that a custom autograd function made"
 

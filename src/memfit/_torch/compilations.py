@@ -37,7 +37,8 @@ class Capture:
     name: str | None = None
     """PyTorch's compile id. None for a graph that did not come from Dynamo."""
     where: str | None = None
-    inputs: list[aliasing.Input] = field(default_factory=list)
+    trace_id: Any = None
+    signature: aliasing.Signature = field(default_factory=aliasing.Signature)
     module_ids: dict[str, int] = field(default_factory=dict)
     aliasing: tuple[str, ...] = ()
     metadata: dict[str, Any] | None = None
@@ -137,8 +138,8 @@ def _prepare(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         compile_id = torch._guards.CompileContext.current_compile_id()
         if compile_id is not None and isinstance(graph, fx.Graph):
             capture.name, (capture.where, naming) = str(compile_id), _traced_frame()
-            state = [aliasing.Input(name) for name in (*prepared[2], *prepared[3])]
-            capture.inputs = state + aliasing.inputs_of(graph, naming)
+            capture.trace_id = torch._guards.CompileContext.current_trace_id()
+            capture.signature = aliasing.signature_of(graph, naming, (*prepared[2], *prepared[3]))
             capture.module_ids = origins.module_ids(graph)
             _thread.tracing = prepared[0], capture
     return prepared
@@ -169,9 +170,9 @@ def _collect(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
     def collect_and_tell(*inputs: Any) -> Any:
         metadata = collect(*inputs)
         with _harmless():
-            capture.aliasing = aliasing.sentences(metadata, capture.inputs)
+            capture.aliasing = aliasing.sentences(metadata, capture.signature)
             if structured.is_on():
-                capture.metadata = aliasing.as_json(metadata, capture.inputs)
+                capture.metadata = aliasing.as_json(metadata, capture.signature.inputs)
             _announce(capture)
         return metadata
 

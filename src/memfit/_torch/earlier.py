@@ -67,7 +67,7 @@ def _dynamo_graphs() -> Iterator[tuple[Capture, fx.Graph]]:
         elif type(found).__name__ == "ViewAndMutationMeta":
             metadata[getattr(found, "compile_id_str", None)] = found
     for name, graph in graphs.items():
-        capture = Capture(name, inputs=aliasing.inputs_of(graph, origins.Naming()))
-        if name in metadata and len(metadata[name].input_info) == len(capture.inputs):
-            capture.aliasing = aliasing.sentences(metadata[name], capture.inputs)
+        capture = Capture(name, signature=aliasing.signature_of(graph, origins.Naming()))
+        if name in metadata and len(metadata[name].input_info) == len(capture.signature.inputs):
+            capture.aliasing = aliasing.sentences(metadata[name], capture.signature)
         yield capture, graph

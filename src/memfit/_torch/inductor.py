@@ -116,6 +116,11 @@ def load_wrapper(path: Path) -> dict[str, Any]:
     return vars(PyCodeCache.load_by_key_path(path.stem, str(path.absolute()), attrs={}))
 
 
+def hands_over_gradients() -> bool:
+    """Whether autograd lets a compiled backward pass free the gradients that it is given."""
+    return hasattr(torch.autograd.function.BackwardCFunction, "apply_boxed")
+
+
 class _Skipped:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         """A generated kernel writes into buffers that it is given, and allocates no tensor."""

@@ -1,10 +1,11 @@
 """PyTorch's structured trace, which `TORCH_TRACE` switches on and tlparse reads."""
 
+import contextlib
 import json
 from collections.abc import Callable
 from typing import Any
 
-from torch._guards import CompileId
+from torch import _guards
 from torch._logging import _internal
 
 
@@ -13,15 +14,21 @@ def is_on() -> bool:
     return any(getattr(handler, "root_dir", True) for handler in _internal.trace_log.handlers)
 
 
-def log_artifact(name: str, payload: Callable[[], Any], compile_id: str | None = None) -> None:
-    """`payload` is called only if the trace is on."""
-    if is_on():
+def log_artifact(name: str, payload: Callable[[], Any], trace_id: Any = None) -> None:
+    """`payload` is called only if the trace is on. tlparse lists it under the given compile."""
+    if not is_on():
+        return
+    with contextlib.ExitStack() as stack:
+        if trace_id is not None:
+            context = _guards.CompileContext(trace_id.compile_id)
+            context.attempt = trace_id.attempt
+            stack.enter_context(_guards.compile_context(context))
         _internal.trace_structured(
             "artifact",
             lambda: {"name": name, "encoding": "json"},
             payload_fn=lambda: json.dumps(payload(), indent=2),
             expect_trace_id=False,
-            compile_id=CompileId.from_string(compile_id),
+            record_logging_overhead=False,
         )
 
 

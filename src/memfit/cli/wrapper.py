@@ -59,7 +59,8 @@ def _run(path: Path, out: Path | None, as_json: bool) -> None:
 
     timelines = run(source)._analyse()[1]
     with bad_input():
-        call = summarise_call(choose(timelines, None), str(path), source.kind)
+        call = {"wrapper": str(path), "kind": source.kind}
+        call |= summarise_call(choose(timelines, None), source.deletions, source.sharers)
         if out and kind:
             export.export(timelines, None, kind, out)
             print(f"memfit: wrote {out}", file=sys.stderr)

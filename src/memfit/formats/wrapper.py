@@ -57,11 +57,26 @@ class Wrapper:
         return []
 
     @property
-    def outputs(self) -> list[str]:
-        """For each, the buffer or input that it is, or is a view of."""
+    def outputs(self) -> list[ast.expr]:
         returns = [node for node in ast.walk(self.call) if isinstance(node, ast.Return)]
-        values = getattr(returns[0].value, "elts", []) if returns else []
-        return [_viewed(value) or ast.unparse(value) for value in values]
+        return getattr(returns[0].value, "elts", []) if returns else []
+
+    @property
+    def deletions(self) -> dict[str, int]:
+        """The line at which each name goes."""
+        nodes = (it for function in self.functions.values() for it in ast.walk(function))
+        dying = (it.targets for it in nodes if isinstance(it, ast.Delete))
+        return {ast.unparse(name): name.lineno for names in dying for name in names}
+
+    @property
+    def sharers(self) -> dict[str, list[str]]:
+        """For each storage that `get_args` makes for several inputs, those inputs."""
+        found: dict[str, list[str]] = {}
+        for line in getattr(self.functions.get("get_args"), "body", []):
+            match line:
+                case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(), [ast.Name(base), *_])):
+                    found.setdefault(base, []).append(name)
+        return found
 
 
 def read(path: Path) -> Wrapper:
@@ -92,46 +107,6 @@ def find(folder: Path) -> Iterator[Path]:
                 yield path
 
 
-def held_inputs(wrapper: Wrapper) -> set[str]:
-    """Those that outlive the call in a real step. The others are autograd's, and die with it.
-
-    What the forward pass saved may be a view of a parameter or of an output. Only its own wrapper
-    shows that, so it is looked for in the same cache.
-    """
-    if wrapper.kind != "backward":
-        return set(wrapper.inputs)
-    held = {name for name in wrapper.inputs if name.startswith("primals_")}
-    saved = [name for name in _tensor_inputs(wrapper) if not name.startswith("tangents_")]
-    for forward in _forwards_near(wrapper):
-        sizes = set(forward.inputs) - set(_tensor_inputs(forward))
-        outputs = [name for name in forward.outputs if name.isidentifier() and name not in sizes]
-        outputs = [name for name in outputs if not re.fullmatch(r"s\d+", name)]
-        returned, kept = outputs[: len(outputs) - len(saved)], outputs[len(outputs) - len(saved) :]
-        pairs = list(zip(saved, kept, strict=False))
-        if len(outputs) > len(saved) and all(ours == its for ours, its in pairs if ours in held):
-            return held | {ours for ours, its in pairs if its in (*forward.inputs, *returned)}
-    return held
-
-
-def _tensor_inputs(wrapper: Wrapper) -> list[str]:
-    lines = getattr(wrapper.functions.get("get_args"), "body", [])
-    made = (it for it in lines if isinstance(it, ast.Assign) and isinstance(it.value, ast.Call))
-    names = {ast.unparse(line.targets[0]) for line in made}
-    return [name for name in wrapper.inputs if name in names]
-
-
-def _forwards_near(backward: Wrapper) -> Iterator[Wrapper]:
-    """From the nearest in time, since each process numbers its graphs from 0."""
-    folder, made_at = backward.path.resolve().parent, backward.path.stat().st_mtime
-    in_cache = folder.name == backward.path.name[1:3]
-    paths = folder.parent.glob("??/c*.py") if in_cache else folder.glob("*.py")
-    header = f"# AOT ID: ['{backward.number}_forward']".encode()
-    for path in sorted(paths, key=lambda path: abs(path.stat().st_mtime - made_at)):
-        with contextlib.suppress(OSError, UnreadableFileError), path.open("rb") as file:
-            if header in file.read(4096):
-                yield read(path)
-
-
 def _functions(tree: ast.Module) -> Iterator[tuple[str, ast.FunctionDef]]:
     for node in tree.body:
         if isinstance(node, ast.FunctionDef) and not node.name.startswith("benchmark"):
@@ -157,21 +132,22 @@ def _statements(function: ast.FunctionDef, lines: list[str]) -> dict[int, Statem
             given = (it.id for it in ast.walk(value) if isinstance(it, ast.Name))
             for line in (line for argument in given for line in waiting.pop(argument, ())):
                 found[line] = found[line]._replace(kernel=found[line].kernel or kernel)
-            out = next((_viewed(it.value) for it in value.keywords if it.arg == "out"), None)  # type: ignore[attr-defined]
+            out = next((viewed(it.value) for it in value.keywords if it.arg == "out"), None)  # type: ignore[attr-defined]
             found[node.lineno], made_by[name or ""] = Statement(name, kernel, writes=out), kernel
         elif name and isinstance(value, ast.Subscript):
-            made_by[name] = made_by.get(_viewed(value.value) or "")
+            made_by[name] = made_by.get(viewed(value.value) or "")
             found[node.lineno] = Statement(name, made_by[name])
         elif name and comment == "alias":
-            waiting[name] = waiting.get(_viewed(value) or "", [])
+            waiting[name] = waiting.get(viewed(value) or "", [])
         elif name and (comment == "reuse" or "_strided" in (callee or "")):
             is_reuse = comment == "reuse"
             found[node.lineno] = Statement(name, None, is_reuse, is_allocation=not is_reuse)
-            waiting[name] = [*waiting.pop(_viewed(value) or "", ()), node.lineno]
+            waiting[name] = [*waiting.pop(viewed(value) or "", ()), node.lineno]
     return found
 
 
-def _viewed(value: ast.expr) -> str | None:
+def viewed(value: ast.expr) -> str | None:
+    """The name that an expression is, or is a view of."""
     match value:
         case ast.Name(name) | ast.Call(ast.Name("reinterpret_tensor"), [ast.Name(name), *_]):
             return name

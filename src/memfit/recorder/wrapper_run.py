@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from memfit._torch.inductor import load_wrapper
+from memfit._torch.inductor import hands_over_gradients, load_wrapper
 from memfit._torch.meter import is_out_of_memory
 from memfit.errors import UsageError
-from memfit.formats.wrapper import Wrapper, held_inputs
+from memfit.formats.wrapper import Wrapper
+from memfit.formats.wrapper_inputs import held_inputs
 from memfit.recorder.api import record
 from memfit.recording import Recording
 from memfit.report.progress import progress
@@ -25,13 +26,14 @@ def run(wrapper: Wrapper) -> Recording:
     with progress("building the wrapper's kernels"), _blaming(wrapper.path, "does not load"):
         scope = load_wrapper(wrapper.path)
     held = held_inputs(wrapper)
+    if not hands_over_gradients():
+        held |= {name for name in wrapper.inputs if name.startswith("tangents_")}
     with _blaming(wrapper.path, "fails on stand-in inputs"), torch.no_grad():
         if any(device != "cpu" for device in wrapper.devices):
             with _unless_out_of_memory():
                 _call(scope, wrapper, held)  # Triton's first call tunes, on copies of its inputs.
         with _unless_out_of_memory(), record() as recording:
-            alive = _call(scope, wrapper, held)
-        alive = None  # noqa: F841
+            _alive_at_the_end = _call(scope, wrapper, held)
     return recording
 
 

@@ -1,7 +1,7 @@
 """One call of a generated wrapper, buffer by buffer; and a list of wrappers."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -14,56 +14,75 @@ from memfit.timeline.timeline import Timeline
 _KERNEL_WIDTH = 44
 
 
-def summarise_call(timeline: Timeline, path: str, kind: str) -> Json:
-    """Lifetimes are lines of the file: the one that makes a buffer, and the last it is alive at."""
-    rows, sites, events = timeline.allocations, timeline.log.sites, timeline.log.events
-    lines = np.array([_line(site) for site in sites])
-    is_input = np.array([site.category is Category.INPUT for site in sites])
-    marks = np.flatnonzero(np.isin(events["kind"], (Kind.ALLOCATE, Kind.BUFFER)))
-    marks = marks[(lines[events["site"][marks]] > 0) & ~is_input[events["site"][marks]]]
-    start = int(marks[0]) if len(marks) else len(events) - 1
-    peak_tick = start + int(timeline.live_bytes[start:].argmax())
-
-    def name_of(row: int) -> str | None:
-        buffer = sites[rows["site"][row]].buffer
-        return buffer and buffer.name
-
-    successors = {int(before): row for row, before in enumerate(rows["follows"]) if before >= 0}
-    buffers = []
-    for row in np.argsort(rows["birth"], kind="stable").tolist():
-        it = rows[row]
-        site, birth, death = sites[it["site"]], int(it["birth"]), int(it["death"])
-        if death <= start:
-            continue
-        last_mark = marks[max(np.searchsorted(marks, death) - 1, 0)] if len(marks) else 0
-        role = "input" if is_input[it["site"]] else "buffer" if name_of(row) else "workspace"
-        buffers.append(
-            {
-                "name": name_of(row),
-                "role": "constant" if it["is_older"] else role,
-                "shape": sites[it["shape"]].shape,
-                "bytes": int(it["nbytes"]),
-                "first_line": int(lines[it["site"]]) if birth >= start else None,
-                "last_line": int(lines[events["site"][last_mark]]) if death < len(events) else None,
-                "kernel": site.buffer and site.buffer.kernel,
-                "reuses": name_of(it["follows"]) if it["follows"] >= 0 else None,
-                "reused_by": name_of(successors[row]) if row in successors else None,
-                "is_at_peak": birth <= peak_tick < death,
-            }
-        )
-    peak = sites[events["site"][peak_tick]]
+def summarise_call(
+    timeline: Timeline, deletions: Mapping[str, int], sharers: Mapping[str, Sequence[str]]
+) -> Json:
+    call = _Call(timeline, deletions, sharers)
+    rows, log = timeline.allocations, timeline.log
+    order = np.argsort(rows["birth"], kind="stable").tolist()
+    buffers = [call.buffer(row) for row in order if rows["death"][row] > call.start]
+    peak = log.sites[log.events["site"][call.peak_tick]]
     return {
-        "wrapper": path,
-        "kind": kind,
         "device": timeline.name,
-        "peak_bytes": int(timeline.live_bytes[peak_tick]),
+        "peak_bytes": int(timeline.live_bytes[call.peak_tick]),
         "peak_line": _line(peak) or None,
         "peak_kernel": peak.buffer and peak.buffer.kernel,
         "input_bytes": sum(it["bytes"] for it in buffers if it["role"] == "input"),
         "final_bytes": int(timeline.live_bytes[-1]),
-        "ran_out": timeline.log.about.ran_out,
+        "ran_out": log.about.ran_out,
         "buffers": buffers,
     }
+
+
+class _Call:
+    """Lifetimes are in lines of the file. None is before the call, or after it."""
+
+    def __init__(
+        self, timeline: Timeline, deletions: Mapping[str, int], sharers: Mapping[str, Sequence[str]]
+    ) -> None:
+        self._rows, self._sites, events = (
+            timeline.allocations,
+            timeline.log.sites,
+            timeline.log.events,
+        )
+        self._deletions, self._sharers = deletions, sharers
+        lines = np.array([_line(it) * (it.category != Category.INPUT) for it in self._sites])
+        self._lines = lines[events["site"]] * np.isin(events["kind"], (Kind.ALLOCATE, Kind.BUFFER))
+        """By tick, where the call makes a buffer. Otherwise 0."""
+        self.start = int(np.append(np.flatnonzero(self._lines), len(events) - 1)[0])
+        self.peak_tick = self.start + int(timeline.live_bytes[self.start :].argmax())
+        self._heirs = {int(before): row for row, before in enumerate(self._rows["follows"])}
+
+    def buffer(self, row: int) -> Json:
+        it, name = self._rows[row], self._name(row)
+        site, birth, death = self._sites[it["site"]], int(it["birth"]), int(it["death"])
+        role = "input" if site.category == Category.INPUT else "buffer" if name else "workspace"
+        return {
+            "name": name,
+            "role": "constant" if it["is_older"] else role,
+            "shape": self._sites[it["shape"]].shape,
+            "bytes": int(it["nbytes"]),
+            "first_line": int(self._lines[birth]) or None,
+            "last_line": self._last_line(name, death) if death < len(self._lines) else None,
+            "kernel": site.buffer and site.buffer.kernel,
+            "reuses": self._name(it["follows"]) if it["follows"] >= 0 else None,
+            "reused_by": self._name(self._heirs[row]) if row in self._heirs else None,
+            "is_at_peak": birth <= self.peak_tick < death,
+        }
+
+    def _name(self, row: int) -> str | None:
+        buffer = self._sites[self._rows["site"][row]].buffer
+        return buffer and buffer.name and ", ".join(self._sharers.get(buffer.name, [buffer.name]))
+
+    def _last_line(self, name: str | None, death: int) -> int:
+        """It went between two buffers being made: at its own `del`, or at that of a view."""
+        before, after = self._lines[:death], self._lines[death:]
+        low, high = int(before.max(initial=0)), int(after[after > 0].min(initial=2**31))
+        own = (self._deletions.get(it, 0) for it in (name or "").split(", "))
+        for lines in (own, self._deletions.values() if name else ()):
+            if found := max((line for line in lines if low <= line <= high), default=0):
+                return found
+        return low
 
 
 def _line(site: Site) -> int:

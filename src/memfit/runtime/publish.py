@@ -63,7 +63,7 @@ def log_refusal(error: BudgetError, budget_bytes: int, trace: Trace | None) -> N
         return {"budget_bytes": budget_bytes, "min_bytes": error.min_bytes, "error": str(error)}
 
     for capture in (_captures(trace) if trace else ()) or [Capture()]:
-        structured.log_artifact("memfit_plan", payload, capture.name)
+        structured.log_artifact("memfit_plan", payload, capture.trace_id)
 
 
 def _captures(trace: Trace) -> list[Capture]:
@@ -77,8 +77,8 @@ def _log(plan: Plan, latest: Latest, names: ModuleNames) -> None:
     chosen = {"chosen": {"peak_bytes": plan.peak_bytes, "overhead": plan.overhead}}
     for capture in _captures(latest.trace) or [Capture()]:
         payload = functools.partial(_plan, plan, latest, names, capture)
-        structured.log_artifact("memfit_plan", payload, capture.name)
-        structured.log_artifact("memfit_frontier", lambda: points | chosen, capture.name)
+        structured.log_artifact("memfit_plan", payload, capture.trace_id)
+        structured.log_artifact("memfit_frontier", lambda: points | chosen, capture.trace_id)
 
 
 def _plan(plan: Plan, latest: Latest, names: ModuleNames, capture: Capture) -> Json:

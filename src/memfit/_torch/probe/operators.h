@@ -1,6 +1,7 @@
 // Follows operators and backward nodes through RecordFunction, as the profiler does.
 #pragma once
 
+#include <ATen/Parallel.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -239,6 +240,10 @@ inline std::unique_ptr<at::ObserverContext> on_enter(const at::RecordFunction& r
       if (scope.has_wrappers) note_inputs(record, scope);
       if (record.seqNr() >= 0) note_cause(record, thread, scope.site);
     }
+  } else if (thread.scopes.empty() && at::in_parallel_region()) {
+    std::lock_guard held(lock);  // An operator's worker calls another, as part of the same call.
+    if (!is_recording) return nullptr;
+    scope.site = passes->latest, scope.call = latest_call, scope.is_kernel = scope.is_nested = true;
   } else if (is_rehearsal()) {
     scope.site = {.flags = kTooling}, scope.is_kernel = scope.is_nested = true;
   } else if (name.starts_with(kNodePrefix)) {

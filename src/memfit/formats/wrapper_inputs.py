@@ -1,0 +1,67 @@
+"""Which inputs of a generated wrapper outlive its call in a real step.
+
+The caller holds all that a forward pass gets. What that pass saves is autograd's, and dies in the
+backward pass, unless it is a parameter or an input, or a view of one. Names do not tell: the saved
+`primals_1` may be a copy in another layout. So the forward wrapper is looked for in the same cache.
+"""
+
+import ast
+import contextlib
+import re
+from collections.abc import Iterator
+
+from memfit.errors import UnreadableFileError
+from memfit.formats.wrapper import Wrapper, read, viewed
+
+
+def held_inputs(wrapper: Wrapper) -> set[str]:
+    if wrapper.kind != "backward":
+        return set(wrapper.inputs)
+    shapes = _shapes(wrapper)
+    saved = [name for name in wrapper.inputs if name in shapes and "tangents_" not in name]
+    for forward in _forwards_near(wrapper):
+        known = _shapes(forward)
+        outputs = [it for it in forward.outputs if _is_tensor(it, known)]
+        pairs = list(zip(saved[::-1], outputs[::-1], strict=False))
+        if len(outputs) > len(saved) and all(
+            _agree(shapes[n], _shape(it, known)) for n, it in pairs
+        ):
+            return {name for name, output in pairs if viewed(output) in forward.inputs}
+    return {name for name in saved if name.startswith("primals_")}
+
+
+def _is_tensor(value: ast.expr, shapes: dict[str, str]) -> bool:
+    return bool(name := viewed(value)) and (name in shapes or "buf" in str(name))
+
+
+def _agree(one: str, other: str) -> bool:
+    return one == other or not other or bool(re.search("[a-z]", other))
+
+
+def _shapes(wrapper: Wrapper) -> dict[str, str]:
+    """As text, for the inputs that are tensors and for the buffers. "" where it is not said."""
+    shapes: dict[str, str] = {}
+    for function in filter(None, (wrapper.functions.get("get_args"), wrapper.call)):
+        for node in ast.walk(function):
+            match node:
+                case ast.Assign([ast.Name(name)], ast.Call() as value):
+                    shapes.setdefault(name, _shape(value, shapes))
+    return shapes
+
+
+def _shape(value: ast.expr, shapes: dict[str, str]) -> str:
+    if isinstance(value, ast.Call) and re.search("strided|reinterpret", ast.unparse(value.func)):
+        return next((ast.unparse(it) for it in value.args if isinstance(it, ast.Tuple)), "")
+    return shapes.get(ast.unparse(value), "")
+
+
+def _forwards_near(backward: Wrapper) -> Iterator[Wrapper]:
+    """From the nearest in time, since each process numbers its graphs from 0."""
+    folder, made_at = backward.path.resolve().parent, backward.path.stat().st_mtime
+    in_cache = folder.name == backward.path.name[1:3]
+    paths = folder.parent.glob("??/c*.py") if in_cache else folder.glob("*.py")
+    header = f"# AOT ID: ['{backward.number}_forward']".encode()
+    for path in sorted(paths, key=lambda path: abs(path.stat().st_mtime - made_at)):
+        with contextlib.suppress(OSError, UnreadableFileError), path.open("rb") as file:
+            if header in file.read(4096):
+                yield read(path)
