@@ -6,7 +6,7 @@ import itertools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._dynamo
@@ -14,6 +14,7 @@ import torch._functorch.config
 import torch._inductor.config
 from torch import fx, nn
 from torch._C import DispatchKey
+from torch._C._dynamo import eval_frame
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch._aot_autograd import descriptors
@@ -22,6 +23,8 @@ from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 
 from memfit._torch.compilations import Capture, watching
 from memfit._torch.origins import ModulePath
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _ENTRY = "memfit_step"
 _entry_numbers = itertools.count()
@@ -103,6 +106,13 @@ def break_reason(graph: fx.GraphModule) -> str | None:
         where = ended.user_stack[-1] if ended.user_stack else None
         return f"graph break at {where.filename}:{where.lineno}" if where else "graph break"
     return None if code.co_name.startswith(_ENTRY) else ""
+
+
+def never_traced(function: Function) -> Function:
+    """For a callback that can run in the middle of any code. Nor is what it calls traced."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_compiling() -> bool:

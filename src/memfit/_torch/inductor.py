@@ -12,6 +12,7 @@ import torch
 import torch._functorch.config
 from torch import fx
 from torch._inductor import compile_fx as inductor
+from torch._inductor import sizevars
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import CodeCacheFuture, PyCodeCache
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -65,6 +66,21 @@ def _without_building() -> Iterator[None]:
         AsyncCompile.cpp_pybinding = build  # type: ignore[method-assign]
 
 
+@contextlib.contextmanager
+def _with_quick_strides() -> Iterator[None]:
+    """To see if an index has a fixed stride, Inductor has SymPy try all its simplifications.
+
+    On a group norm with its channels last, that is half of the compile. Indices are sums of
+    products, for which multiplying out tells as much.
+    """
+    own = sizevars.sympy
+    sizevars.sympy = types.SimpleNamespace(**vars(own) | {"simplify": own.expand})  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        sizevars.sympy = own
+
+
 @dataclass(frozen=True, eq=False)
 class Compiled:
     run: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
@@ -101,6 +117,7 @@ def compile_graph(graph: fx.Graph, make_inputs: Callable[[], list[torch.Tensor]]
             torch._functorch.config.patch(enable_autograd_cache=False),
             torch._guards.tracing(torch._guards.TracingContext(mode)),
             _without_building(),
+            _with_quick_strides(),
             watching(lambda _: None),  # A recording may start later, and want the buffers' origins.
         ):
             module = fx.GraphModule(torch.nn.Module(), graph)

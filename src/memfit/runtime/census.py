@@ -8,8 +8,13 @@ from typing import Any
 
 import torch
 
+from memfit._torch.capture import never_traced
 from memfit._torch.modes import without_modes
 from memfit._torch.tensors import host_storages
+from memfit.collector import without_collector
+
+_MOST_UNREAD = 100
+"""Collections. Noting that many takes about as long as reading the whole heap."""
 
 
 def with_subclasses(*kinds: type) -> set[type]:
@@ -29,14 +34,17 @@ def instances_of(kind: type, objects: list[Any] | None = None) -> list[Any]:
 class _HostCensus:
     """The CPU allocator keeps no count, so this asks the garbage collector for the tensors.
 
-    A tensor made since the last look is still in a young generation, unless that generation has
-    been collected meanwhile. Only then is the whole heap read.
+    Reading the whole heap takes a tenth of a second. A tensor made since the last look is still in
+    a young generation, or has been noted on leaving it. Noting stops when nobody looks any more.
     """
 
     def __init__(self) -> None:
         self._tensors: weakref.WeakValueDictionary[int, torch.Tensor]
         self._tensors = weakref.WeakValueDictionary()
-        self._collections: list[int] | None = None
+        self._promoted: list[weakref.ref[torch.Tensor]] = []
+        self._collections = -1
+        """Of the older generations: as many as the collector counts, unless one was missed."""
+        self._unread = 0
         self._lock = threading.Lock()
 
     def live_bytes(self) -> int:
@@ -53,13 +61,27 @@ class _HostCensus:
             return sum(sizes.values())
 
     def _look(self) -> None:
-        objects = gc.get_objects(0) + gc.get_objects(1)
-        collections = [generation["collections"] for generation in gc.get_stats()[1:]]
-        if collections != self._collections:
-            self._collections, objects = collections, gc.get_objects()
+        with without_collector():
+            if self._before_collection not in gc.callbacks:
+                gc.callbacks.append(self._before_collection)
+            count = sum(generation["collections"] for generation in gc.get_stats()[1:])
+            objects = _young() if count == self._collections else gc.get_objects()
+            objects += (ref() for ref in self._promoted)
+            self._collections, self._unread, self._promoted = count, 0, []
         for tensor in instances_of(torch.Tensor, objects):
             if id(tensor) not in self._tensors and host_storages(tensor):
                 self._tensors[id(tensor)] = tensor
+
+    @never_traced
+    def _before_collection(self, phase: str, info: dict[str, int]) -> None:
+        if phase == "start" and info["generation"] and self._unread < _MOST_UNREAD:
+            self._promoted += map(weakref.ref, instances_of(torch.Tensor, _young()))
+            self._collections += 1
+            self._unread += 1
+
+
+def _young() -> list[Any]:
+    return gc.get_objects(0) + gc.get_objects(1)
 
 
 _host = _HostCensus()

@@ -17,6 +17,10 @@ from memfit.sizes import format_size
 
 _REMEMBERED = 32
 _FUSED_TRIES = 2
+_CUSHION_BYTES = 64 * 1024
+"""Left free by a plan that is to be compiled, or a scalar more in the loop would void the code."""
+_RESUMES_UNCOMPILED = 2
+"""A backward pass that had to be planned anew is seldom met again."""
 _WORTH_A_CHANGE = 0.005
 """A schedule that still fits is kept, unless another saves this share of the step's time."""
 
@@ -47,6 +51,7 @@ class Problem:
         self.frontier = Frontier(step.graph, solver)
         self.choice: Choice | None = None
         self.chosen_for_bytes = -1
+        self.times_chosen = 0
         self.probe_bytes = 0
         """With much more room than this, more of its operators could be measured."""
         self.fused: Problem | None = None
@@ -117,7 +122,9 @@ class Scheduler:
         self, problem: Problem, room_bytes: int, probe_bytes: int, may_compile: bool
     ) -> Choice:
         """For a problem that fits `room_bytes`: the budget less all that its graph leaves out."""
-        may_compile &= self._inductor is not None
+        problem.times_chosen += 1
+        is_lasting = problem.resume is None or problem.times_chosen > _RESUMES_UNCOMPILED
+        may_compile &= self._inductor is not None and is_lasting
         last = (
             problem.choice if problem.choice and problem.choice.is_compiled >= may_compile else None
         )
@@ -132,7 +139,9 @@ class Scheduler:
                 return last
 
         # Generated code may hold more than was foreseen. The unfused plan fits in any case.
-        level_bytes = room_bytes
+        level_bytes = room_bytes - min(_CUSHION_BYTES, room_bytes // 100)
+        if best is not problem and not best.fits(level_bytes):
+            level_bytes = min(best.leanest.peak_bytes, room_bytes)
         for _ in range(_FUSED_TRIES if best is not problem else 0):
             if not (schedule := best.schedule(level_bytes)):
                 break
