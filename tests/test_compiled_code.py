@@ -1,5 +1,6 @@
 """Recordings of code that Inductor generated, and `memfit wrapper`."""
 
+import functools
 import json
 import pickle
 import re
@@ -182,6 +183,37 @@ def test_aliasing_is_in_the_recording_and_in_the_plan(recordings, run, tmp_path)
     assert all(fact in str(plan) for fact in plan.aliasing)
 
 
+def test_names_are_found_behind_a_decorator_and_in_an_optimizer():
+    def logged(function):
+        @functools.wraps(function)
+        def wrapper(*args, **kwargs):
+            return function(*args, **kwargs)
+
+        return wrapper
+
+    class Decorated(nn.Linear):
+        @logged
+        def forward(self, x, *, total):
+            total += x.sum()
+            return nn.functional.linear(x.relu_(), self.weight)
+
+    model = Decorated(4, 4, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with memfit.record() as recording:
+        compiled = torch.compile(model, backend="aot_eager")
+        compiled(torch.ones(4), total=torch.zeros(())).sum().backward()
+        torch.compile(optimizer.step, backend="aot_eager")()
+    own, step = recording.summary()["graphs"]
+    assert "Decorated.forward at " in own["where"]
+    assert set(own["aliasing"]) == {
+        "`total` is changed in place by `+=`",
+        "`x` is changed in place by `relu_`",
+    }
+    assert step["aliasing"] == (
+        "`self.param_groups[0]['params'][0]` is changed in place by `add_`",
+    )
+
+
 def test_diff_names_the_gradients_that_compiled_code_hands_over_late(run, tmp_path):
     class Chain(nn.Sequential):
         def forward(self, x):
@@ -230,6 +262,7 @@ def test_a_wrapper_runs_as_in_a_real_step(recordings, run, tmp_path, make, kind)
         it["first_line"] == it["last_line"] for it in call["buffers"] if it["role"] == "workspace"
     )
 
+    assert {name for _, name in reuses} <= {it["name"] for it in call["buffers"]}
     start_bytes = sum(it["bytes"] for it in call["buffers"] if it["first_line"] is None)
     growth = call["peak_bytes"] - start_bytes, call["final_bytes"] - start_bytes
     assert growth == metered(make, path)

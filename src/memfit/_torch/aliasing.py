@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from memfit._torch.origins import Naming
+from memfit._torch.naming import Naming
 
 _IN_PLACE = {
     operator.setitem: "[...] =",
@@ -48,11 +48,11 @@ def signature_of(graph: fx.Graph, naming: Naming, state: Sequence[str] = ()) -> 
     """Of a graph from Dynamo, which still has the user's own calls. `state` is what it holds."""
     outputs = pytree.tree_leaves(graph.output_node().args[0])
     storages = [_storage(it) if isinstance(it, fx.Node) else object() for it in outputs]
-    inputs = [*map(Input, state), *_inputs_of(graph, naming)]
+    inputs = _inputs_of(graph, naming, state)
     return Signature(inputs, [storages.index(storage) for storage in storages])
 
 
-def _inputs_of(graph: fx.Graph, naming: Naming) -> list[Input]:
+def _inputs_of(graph: fx.Graph, naming: Naming, state: Sequence[str]) -> list[Input]:
     readers: dict[object, list[str]] = defaultdict(list)
     writers: dict[object, list[str]] = defaultdict(list)
     for node in graph.nodes:
@@ -62,8 +62,11 @@ def _inputs_of(graph: fx.Graph, naming: Naming) -> list[Input]:
             writers[_storage(target)].append(_call_name(node))
     inputs = []
     firsts: dict[object, str] = {}
-    for node in graph.find_nodes(op="placeholder"):
-        name, storage = naming.of(node), _storage(node)
+    held = {node.target: node for node in graph.find_nodes(op="get_attr")}
+    for given in (*(held.get(it, it) for it in state), *graph.find_nodes(op="placeholder")):
+        name, storage = (
+            (given, given) if isinstance(given, str) else (naming.of(given), _storage(given))
+        )
         # Batch norm and custom operators write without saying so in their names.
         calls = writers[storage] or readers[storage] * (len(set(readers[storage])) == 1)
         inputs.append(Input(name, tuple(dict.fromkeys(calls)), firsts.get(storage)))

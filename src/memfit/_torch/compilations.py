@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 
-from memfit._torch import aliasing, origins, structured
+from memfit._torch import aliasing, naming, origins, structured
 from memfit.imports import after_import
 
 _FORMAT = 1
@@ -137,27 +137,12 @@ def _prepare(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         graph = getattr(getattr(module, "gm", module), "graph", None)
         compile_id = torch._guards.CompileContext.current_compile_id()
         if compile_id is not None and isinstance(graph, fx.Graph):
-            capture.name, (capture.where, naming) = str(compile_id), _traced_frame()
+            capture.name, (capture.where, names) = str(compile_id), naming.traced_frame()
             capture.trace_id = torch._guards.CompileContext.current_trace_id()
-            capture.signature = aliasing.signature_of(graph, naming, (*prepared[2], *prepared[3]))
+            capture.signature = aliasing.signature_of(graph, names, (*prepared[2], *prepared[3]))
             capture.module_ids = origins.module_ids(graph)
             _thread.tracing = prepared[0], capture
     return prepared
-
-
-def _traced_frame() -> tuple[str | None, origins.Naming]:
-    tracer = sys.modules["torch._dynamo.symbolic_convert"].tls
-    if (frame := getattr(tracer, "current_tx", None)) is None:
-        return None, origins.Naming()
-    code, variables, naming = frame.f_code, frame.f_locals, origins.Naming()
-    if {"args", "kwargs"} <= variables.keys() <= {"args", "kwargs", "function", "fn"}:
-        callee = variables.get("function", variables.get("fn"))
-        callee = callee.forward if isinstance(callee, nn.Module) else callee
-        with contextlib.suppress(TypeError, ValueError, AttributeError):
-            every = inspect.signature(callee).parameters.values()
-            naming = origins.Naming(tuple(it.name for it in every if it.kind < it.VAR_POSITIONAL))
-            code = inspect.unwrap(callee).__code__
-    return f"{code.co_qualname} at {code.co_filename}:{code.co_firstlineno}", naming
 
 
 def _collect(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -189,7 +174,7 @@ def _announce(capture: Capture) -> None:
 def _key(original: Any, details: Any, module: Any, *args: Any, **kwargs: Any) -> None:
     original(details, module, *args, **kwargs)
     nodes = module.graph.nodes if isinstance(module, fx.GraphModule) else ()
-    facts = [(_origin(it), origins.Naming().of(it) * (it.op == "placeholder")) for it in nodes]
+    facts = [(_origin(it), naming.Naming().of(it) * (it.op == "placeholder")) for it in nodes]
     digest = hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()
     details.memfit = _FORMAT, structured.is_on(), digest
 

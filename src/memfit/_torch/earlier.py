@@ -12,6 +12,7 @@ from torch import fx
 
 from memfit._torch import aliasing, origins
 from memfit._torch.compilations import SCOPE_KEY, Capture
+from memfit._torch.naming import Naming
 
 
 def loaded_wrappers() -> list[dict[str, Any]]:
@@ -67,7 +68,7 @@ def _dynamo_graphs() -> Iterator[tuple[Capture, fx.Graph]]:
         elif type(found).__name__ == "ViewAndMutationMeta":
             metadata[getattr(found, "compile_id_str", None)] = found
     for name, graph in graphs.items():
-        capture = Capture(name, signature=aliasing.signature_of(graph, origins.Naming()))
+        capture = Capture(name, signature=aliasing.signature_of(graph, Naming()))
         if name in metadata and len(metadata[name].input_info) == len(capture.signature.inputs):
             capture.aliasing = aliasing.sentences(metadata[name], capture.signature)
         yield capture, graph

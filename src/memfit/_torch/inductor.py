@@ -74,7 +74,7 @@ def _with_quick_strides() -> Iterator[None]:
     products, for which multiplying out tells as much.
     """
     own = sizevars.sympy
-    sizevars.sympy = types.SimpleNamespace(**vars(own) | {"simplify": own.expand})  # type: ignore[assignment]
+    sizevars.sympy = types.SimpleNamespace(**vars(own) | {"simplify": own.expand})
     try:
         yield
     finally:

@@ -1,8 +1,8 @@
 """Where a node of a traced graph comes from in the user's program."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from torch import fx
 
@@ -12,10 +12,6 @@ Lines = tuple[tuple[str, int, str], ...]
 """The file, line and function of each call, from the outermost."""
 
 _TRACED_CALL = re.compile(r'File "(.+)", line (\d+), in (.+)')
-_MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['([^']+)'\]")
-_VARIABLE = re.compile(r"\b[LG]\['([^']+)'\]")
-_PASSED_ON = re.compile(r"args\[(\d+)\]|kwargs\['(\w+)'\]")
-_CALLEE = re.compile(r"^(function|fn)\b(\.__self__)?")
 
 
 def is_backward(node: fx.Node) -> bool:
@@ -58,28 +54,3 @@ def lines_in(stack_trace: str | None) -> Lines:
 
 def as_stack_trace(lines: Lines) -> str:
     return "".join(f'  File "{file}", line {line}, in {name}\n' for file, line, name in lines)
-
-
-class Naming(NamedTuple):
-    """Puts Dynamo's sources into the user's words."""
-
-    parameters: tuple[str, ...] | None = None
-    """Those of the callee, where the frame only passes `args` and `kwargs` on."""
-
-    def of(self, placeholder: fx.Node) -> str:
-        source: Any = getattr(placeholder, "_dynamo_source", None)
-        if source is None:
-            return placeholder.name
-        text: str | Callable[[], str] = source.name
-        name = _MEMBER.sub(_member, _VARIABLE.sub(r"\1", text if isinstance(text, str) else text()))
-        if self.parameters is None:
-            return name
-        if passed := _PASSED_ON.match(name):
-            position, keyword = passed.groups()
-            own = keyword or dict(enumerate(self.parameters)).get(int(position), passed[0])
-            return own + name[passed.end() :]
-        return _CALLEE.sub("self", name)
-
-
-def _member(match: re.Match[str]) -> str:
-    return f"[{match[1]}]" if match[1].isdigit() else f".{match[1]}"

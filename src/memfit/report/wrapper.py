@@ -20,7 +20,7 @@ def summarise_call(
     call = _Call(timeline, deletions, sharers)
     rows, log = timeline.allocations, timeline.log
     order = np.argsort(rows["birth"], kind="stable").tolist()
-    buffers = [call.buffer(row) for row in order if rows["death"][row] > call.start]
+    buffers = [call.buffer(row) for row in order if rows["death"][row] >= call.start]
     peak = log.sites[log.events["site"][call.peak_tick]]
     return {
         "device": timeline.name,

@@ -47,22 +47,16 @@ class Fitted:
         self.function = function
         self.pilot: Pilot | None = None
         self._compiled = capture.compile_with(region.backend)
+        owner = getattr(function, "__self__", None)
+        named = function if owner is None else type(owner)
+        self._publisher = Publisher(getattr(named, "__name__", type(function).__name__))
 
     def configure(self, options: Options, optimizers: Sequence[Optimizer] | None) -> None:
         """Forgets every plan. Captured graphs do not depend on the budget, and stay."""
         self.options, self.pilot = options, None
         self._optimizers = Optimizers(optimizers, is_unchecked=not isinstance(self, FittedForward))
         self._searches = 0
-        self._publisher = Publisher(self.name)
-
-    @property
-    def name(self) -> str:
-        owner = getattr(self.function, "__self__", None)
-        return (
-            getattr(self.function, "__name__", "function")
-            if owner is None
-            else type(owner).__name__
-        )
+        self._publisher.forget()
 
     def modules(self, args: Any, kwargs: Any) -> list[nn.Module]:
         return modules_behind(self.function, *args, *kwargs.values())

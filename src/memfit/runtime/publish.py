@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,15 +28,22 @@ Json = dict[str, Any]
 Listener = Callable[[Capture | FittedPlan], None]
 
 on_news: list[Listener] = []
+_publishers: weakref.WeakSet["Publisher"] = weakref.WeakSet()
 
 
 class Publisher:
     """Of one fitted model."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        taken = {other._name for other in _publishers}
+        choices = itertools.chain([name], (f"{name} {k}" for k in itertools.count(2)))
+        self._name: str = next(choice for choice in choices if choice not in taken)
+        _publishers.add(self)
         self._told: dict[Listener | None, set[int]] = {}
         """For each listener, and None for the trace: the plans that it has had."""
+
+    def forget(self) -> None:
+        self._told.clear()
 
     def publish(self, pilot: Pilot, modules: Sequence[nn.Module]) -> None:
         latest, listeners = pilot.latest, [*on_news, *[None] * structured.is_on()]
