@@ -2,14 +2,15 @@ import { range } from "d3-array";
 import { type ComponentChildren, Fragment } from "preact";
 import { useMemo, useState } from "preact/hooks";
 import { count } from "./format";
+import { Clipped } from "./widgets";
 
 export interface Field<T> {
   title: string;
   /** What it is sorted by, and what it shows unless it has a `cell`. */
   value: (row: T) => number | string | null;
   cell?: (row: T) => ComponentChildren;
-  /** The style of its cells. Numbers are first sorted from the largest. */
-  kind?: "number" | "code" | "wide";
+  /** The style of its cells. Numbers sort from the largest, and a long name loses its start. */
+  kind?: "number" | "code" | "name" | "wide";
 }
 
 interface Props<T> {
@@ -47,7 +48,10 @@ export function Table<T>(props: Props<T>) {
   if (!rows.length) return <p class="faint">Nothing to list.</p>;
   return (
     <div class="table">
-      <table aria-label={label}>
+      <table
+        aria-label={label}
+        style={{ "--names": fields.filter((it) => it.kind === "name").length }}
+      >
         <thead>
           <tr>
             {fields.map((it) => (
@@ -74,7 +78,7 @@ export function Table<T>(props: Props<T>) {
       </table>
       {rows.length > limit && (
         <button type="button" class="more" onClick={() => setLimit(limit + ROWS_ADDED)}>
-          Show more of {count(rows.length)}
+          Show more ({count(rows.length - limit)} left)
         </button>
       )}
     </div>
@@ -98,7 +102,7 @@ function Row<T>({ row, fields, onPick, isPicked }: RowProps<T>) {
     <tr {...pickable} aria-current={isPicked}>
       {fields.map(({ title, kind, cell, value }) => (
         <td key={title} class={kind}>
-          {(cell ?? value)(row)}
+          {kind === "name" ? <Clipped text={String(value(row) ?? "")} /> : (cell ?? value)(row)}
         </td>
       ))}
     </tr>

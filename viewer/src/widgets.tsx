@@ -13,6 +13,13 @@ export const CategoryName = ({ category }: { category: Category }) => (
   </span>
 );
 
+/** What does not fit is cut from its start, since the ends of paths tell them apart. */
+export const Clipped = ({ text }: { text: string }) => (
+  <span class="clipped" title={text}>
+    <bdi>{text}</bdi>
+  </span>
+);
+
 export const Size = ({ bytes }: { bytes: number }) => (
   <data class="size" value={bytes} title={`${bytes.toLocaleString("en-US")} bytes`}>
     {size(bytes)}

@@ -8,6 +8,8 @@ from memfit.timeline.log import Kind
 from memfit.timeline.segments import is_of_segment
 from memfit.timeline.timeline import Timeline
 
+_LEAST_SHARE_OF_MEAN = 0.1
+
 
 class Moments(NamedTuple):
     ticks: np.ndarray
@@ -40,8 +42,19 @@ def sites_of(timeline: Timeline, moments: Moments) -> np.ndarray:
     return sites[np.maximum.accumulate(latest)]
 
 
-def highest_in_columns(values: np.ndarray, count: int) -> np.ndarray:
-    """For each of `count` equal stretches, the index of its highest value. No peak is lost."""
-    starts = np.arange(count + 1) * len(values) // count
-    stops = np.maximum(starts[1:], starts[:-1] + 1)
-    return np.array([a + values[a:b].argmax() for a, b in zip(starts, stops, strict=False)])
+def traffic_edges(live_bytes: np.ndarray) -> np.ndarray:
+    """Where each moment starts, from 0 to 1, and where the last ends.
+
+    A moment is as wide as the bytes that come or go at its two ends, and never of no width.
+    """
+    moved = np.abs(np.diff(live_bytes, prepend=live_bytes[0], append=live_bytes[-1])).astype(float)
+    widths = moved[:-1] + moved[1:]
+    edges = np.append(0, np.cumsum(widths + (_LEAST_SHARE_OF_MEAN * widths.mean() or 1)))
+    return edges / edges[-1]
+
+
+def highest_in_columns(values: np.ndarray, edges: np.ndarray, count: int) -> np.ndarray:
+    """For each of `count` columns, the highest moment that reaches into it. No peak is lost."""
+    bounds = np.linspace(0, 1, count + 1)
+    starts, stops = np.searchsorted(edges, bounds[:-1], "right") - 1, edges.searchsorted(bounds[1:])
+    return np.array([a + values[a:b].argmax() for a, b in zip(starts, stops, strict=True)])

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from memfit.report.moments import Moments, highest_in_columns, moments_of
+from memfit.report.moments import Moments, highest_in_columns, moments_of, traffic_edges
 from memfit.report.palette import CATEGORY_COLOURS
 from memfit.report.run import ceilings_of
 from memfit.report.svg import Axis, byte_unit, document, text
@@ -52,15 +52,17 @@ def _panel(title: str, timeline: Timeline | None, y: Axis) -> Iterator[str]:
         yield f'<path class="grid" d="M{_LEFT},{y(tick)} H{_RIGHT}"/>'
         yield text(_LEFT - 8, y(tick) + 4, f"{tick / unit:g} {name}" if tick else "0", "end")
     moments = moments_of(timeline)
-    ticks = moments.ticks[highest_in_columns(timeline.live_bytes[moments.ticks], _COLUMNS)]
+    live_bytes = timeline.live_bytes[moments.ticks]
+    edges = traffic_edges(live_bytes)
+    ticks = moments.ticks[highest_in_columns(live_bytes, edges, _COLUMNS)]
     curves = dict(_curves(timeline, np.append(ticks, timeline.peak_tick)))
     tops = np.cumsum([np.zeros(_COLUMNS + 1), *curves.values()], axis=0)[1:, :-1]
     for category, heights in reversed(list(zip(curves, tops, strict=True))):
         outline = f"M{_LEFT},{_BOTTOM}{_stairs(heights, y)}V{_BOTTOM}Z"
         yield f'<path class="{category.key}" fill="{CATEGORY_COLOURS[category]}" d="{outline}"/>'
     yield from _legend({category: int(curve[-1]) for category, curve in curves.items()})
-    yield from _lines(timeline, moments, y)
-    yield from _marks(timeline, moments, y)
+    yield from _lines(timeline, moments, edges, y)
+    yield from _marks(timeline, moments, edges, y)
 
 
 def _curves(timeline: Timeline, ticks: np.ndarray) -> Iterator[tuple[Category, np.ndarray]]:
@@ -85,10 +87,10 @@ def _legend(at_peak: dict[Category, int]) -> Iterator[str]:
         yield text(_WIDTH - 16, base, format_size(nbytes), "end")
 
 
-def _lines(timeline: Timeline, moments: Moments, y: Axis) -> Iterator[str]:
+def _lines(timeline: Timeline, moments: Moments, edges: np.ndarray, y: Axis) -> Iterator[str]:
     if timeline.reserved_bytes is not None:
         reserved = timeline.reserved_bytes[moments.ticks]
-        highest = reserved[highest_in_columns(reserved, _COLUMNS)]
+        highest = reserved[highest_in_columns(reserved, edges, _COLUMNS)]
         yield f'<path class="reserved" d="M{_LEFT},{y(highest[0])}{_stairs(highest, y)}"/>'
         yield text(_RIGHT, y(highest[-1]) - 5, f"reserved {format_size(highest[-1])}", "end")
     for at, (name, nbytes) in enumerate(ceilings_of(timeline).items()):
@@ -99,14 +101,14 @@ def _lines(timeline: Timeline, moments: Moments, y: Axis) -> Iterator[str]:
         yield text(_LEFT + 4 + 150 * at, level - 5, label)
 
 
-def _marks(timeline: Timeline, moments: Moments, y: Axis) -> Iterator[str]:
+def _marks(timeline: Timeline, moments: Moments, edges: np.ndarray, y: Axis) -> Iterator[str]:
     def x(ticks: np.ndarray | Sequence[int]) -> list[int]:
-        middles = (moments.of_tick[ticks] + 0.5) / len(moments.ticks)
+        middles = (edges[moments.of_tick[ticks]] + edges[moments.of_tick[ticks] + 1]) / 2
         return (_LEFT + middles * _COLUMNS).round().astype(int).tolist()
 
-    edges = [_LEFT, *x(timeline.steps.ends)][: timeline.steps.count]
+    starts = [_LEFT, *x(timeline.steps.ends)][: timeline.steps.count]
     labelled = -_LEAST_STEP_WIDTH
-    for step, edge in enumerate(edges, 1):
+    for step, edge in enumerate(starts, 1):
         if edge - labelled >= _LEAST_STEP_WIDTH + 8 * len(str(step)):
             labelled = edge
             yield f'<path class="grid" d="M{edge},{_BOTTOM} v18"/>'

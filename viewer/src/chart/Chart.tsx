@@ -32,7 +32,7 @@ interface Props {
   hasKeys: boolean;
 }
 
-const LEAST_RIBBON_PIXELS = 3;
+const LEAST_RIBBON_PIXELS = 4;
 
 /** A view holds for one axis, and follows a moment that is chosen outside it. */
 function useView(axis: Axis, selection: Selection) {
@@ -52,7 +52,7 @@ function useView(axis: Axis, selection: Selection) {
 export function Chart({ track, options, topBytes, height, selection, onSelect, hasKeys }: Props) {
   const [element, width] = useWidth<HTMLDivElement>();
   const axis = useMemo(() => axisOf(track, options.axisName), [track, options.axisName]);
-  const stacking = useMemo(() => stackingOf(track, options.grouping), [track, options.grouping]);
+  const stacking = stackingOf(track, options.grouping);
   const [view, setView] = useView(axis, selection);
   const [pointer, setPointer] = useState<Pointer>();
   const picture = useMemo(() => {

@@ -1,7 +1,5 @@
-import { useMemo } from "preact/hooks";
 import type { Track } from "../data/track";
-import { Size, Swatch } from "../widgets";
-import { bandBytesAt } from "./sample";
+import { Clipped, Size, Swatch } from "../widgets";
 import type { Stacking } from "./stacking";
 
 interface Props {
@@ -17,28 +15,26 @@ export function momentName(track: Track, moment: number): string {
 
 /** In the order of the chart, with the bytes at the chosen moment. */
 export function Legend({ track, stacking, moment }: Props) {
-  const [bytes] = useMemo(() => bandBytesAt(track, stacking, [moment]), [track, stacking, moment]);
+  const bytes = stacking.bytesAt(moment);
   const reservedBytes = track.reservedBytes(moment);
   const bands = stacking.bands.map(({ name, colour }, band) => (
     <li key={band} class={bytes[band] ? "" : "faint"}>
       <Swatch colour={colour} />
-      <span class="name" title={name}>
-        <bdi>{name}</bdi>
-      </span>
+      <Clipped text={name} />
       <Size bytes={bytes[band]} />
     </li>
   ));
   return (
     <ul class="legend" aria-label="Legend">
       <li class="total">
-        <span class="name">{momentName(track, moment)}</span>
+        <Clipped text={momentName(track, moment)} />
         <Size bytes={track.liveBytes[moment]} />
       </li>
       {bands.reverse()}
       {reservedBytes !== null && (
         <li>
           <span class="swatch dotted" />
-          <span class="name">reserved</span>
+          <Clipped text="reserved" />
           <Size bytes={reservedBytes} />
         </li>
       )}

@@ -60,7 +60,13 @@ export function Marks({ plot, moment, showsReserved }: Props) {
 function Cursor({ plot, moment }: { plot: Plot; moment: number }) {
   const x = xOfMoment(plot, moment);
   if (!isInside(plot, x)) return null;
-  return <rect class="cursor" x={Math.round(x) - 3.5} width={7} height={plot.height} rx={2} />;
+  const y = yOf(plot, plot.track.liveBytes[moment]) - 2;
+  return (
+    <g class="cursor" transform={`translate(${Math.round(x)} 0)`}>
+      <line y2={y} />
+      <rect x={-3.5} y={y} width={7} height={plot.height - y} rx={2} />
+    </g>
+  );
 }
 
 function Reserved({ plot }: { plot: Plot }) {

@@ -2,7 +2,7 @@
 
 import { range } from "d3-array";
 import type { Phase } from "../data/types";
-import { ticksIn, type View } from "./axis";
+import type { View } from "./axis";
 import { type Plot, xOf } from "./Marks";
 
 const LEAST_PHASE_PIXELS = 5;
@@ -16,12 +16,13 @@ export function Phases({ plot }: { plot: Plot }) {
   const { track, picture, width } = plot;
   if (!track.tables.sites.some((site) => site.phase)) return null;
   const { picks } = picture.sample;
-  const runs: { phase: Phase | null; left: number; right: number }[] = [];
+  const runs: { phase: Phase; left: number; right: number }[] = [];
   picks.forEach((moment, column) => {
     const { phase } = track.siteAt(moment);
-    const [last, right] = [runs.at(-1), ((column + 1) * width) / picks.length];
-    if (last?.phase === phase) last.right = right;
-    else runs.push({ phase, left: last?.right ?? 0, right });
+    const [left, right] = [column, column + 1].map((it) => (it * width) / picks.length);
+    const last = runs.at(-1);
+    if (last?.phase === phase && left - last.right < LEAST_PHASE_PIXELS) last.right = right;
+    else if (phase) runs.push({ phase, left, right });
   });
   const steps = (track.stepAt(picks[picks.length - 1]) ?? 0) - (track.stepAt(picks[0]) ?? 0);
   if (Math.max(runs.length, 3 * steps) * LEAST_PHASE_PIXELS > width) {
@@ -29,14 +30,11 @@ export function Phases({ plot }: { plot: Plot }) {
   }
   return (
     <div class="strip phases">
-      {runs.map(
-        ({ phase, left, right }) =>
-          phase && (
-            <span key={left} class={phase} title={phase} style={placed(left, right)}>
-              {right - left > PHASE_LABEL_PIXELS && phase}
-            </span>
-          ),
-      )}
+      {runs.map(({ phase, left, right }) => (
+        <span key={left} class={phase} title={phase} style={placed(left, right)}>
+          {right - left > PHASE_LABEL_PIXELS && phase}
+        </span>
+      ))}
     </div>
   );
 }
@@ -73,8 +71,7 @@ export function Steps({ plot, setView }: { plot: Plot; setView: (view: View) => 
 
 export const Scale = ({ plot }: { plot: Plot }) => (
   <div class="strip scale">
-    <span class="unit">{plot.axis.name}</span>
-    {ticksIn(plot.axis, plot.view, plot.width / TICK_PIXELS).map(([position, label]) => (
+    {plot.axis.ticksIn(plot.view, plot.width / TICK_PIXELS).map(([position, label]) => (
       <span key={position} style={{ left: `${xOf(plot, position)}px` }}>
         {label}
       </span>

@@ -4,7 +4,7 @@ import { select } from "d3-selection";
 import { type D3ZoomEvent, zoom, zoomIdentity } from "d3-zoom";
 import type { RefObject } from "preact";
 import { useLayoutEffect, useMemo } from "preact/hooks";
-import { type Axis, clamped, narrowest, type View } from "./axis";
+import { type Axis, clamped, type View } from "./axis";
 
 const CLICK_PIXELS = 4;
 const MOST_OCTAVES_A_NOTCH = 0.6;
@@ -32,7 +32,7 @@ export function useGestures(
     return zoom<HTMLDivElement, unknown>()
       .extent(bounds)
       .translateExtent(bounds)
-      .scaleExtent([1, 1 / narrowest(axis)])
+      .scaleExtent([1, 1 / axis.narrowest])
       .clickDistance(CLICK_PIXELS)
       .duration(0)
       .wheelDelta(octavesOf)

@@ -1,5 +1,5 @@
 import { bisectLeft, bisectRight } from "d3-array";
-import { highest, type Track } from "../data/track";
+import type { Track } from "../data/track";
 import type { Keys } from "../hooks";
 import { type Axis, middleOf, type View, WHOLE } from "./axis";
 
@@ -33,7 +33,7 @@ export function chartKeys(steering: Steering): Keys {
   const peakOfStep = (offset: number) => () => {
     const step = (track.stepAt(moment) ?? Number.NaN) + offset;
     if (step >= 1 && step <= track.device.steps) {
-      select(highest(track.liveBytes, ...track.spanOfStep(step)));
+      select(track.highestIn(...track.spanOfStep(step)));
     }
   };
   const { failure } = track.columns;

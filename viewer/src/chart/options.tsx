@@ -15,7 +15,7 @@ export interface Options {
 }
 
 export const useOptions = () =>
-  useState<Options>({ grouping: "category", axisName: "events", showsReserved: true });
+  useState<Options>({ grouping: "category", axisName: "traffic", showsReserved: true });
 
 /** A ceiling further above the memory than this would flatten the chart, and is only named. */
 const HEADROOM = 1.5;
@@ -42,7 +42,7 @@ export function OptionsBar({ tracks, options, onChange }: Props) {
   const set = (changed: Partial<Options>) => onChange({ ...options, ...changed });
   const groupings = [...new Set(tracks.flatMap(groupingsOf))];
   const grouping = groupings.includes(options.grouping) ? options.grouping : "category";
-  const axes: AxisName[] = tracks.some((it) => it.hasTimes) ? ["events", "time"] : ["events"];
+  const axes: AxisName[] = tracks.some((it) => it.hasTimes) ? ["traffic", "time"] : ["traffic"];
   const after = <T,>(all: T[], it: T) => all[(all.indexOf(it) + 1) % all.length];
   const toggleReserved = () => set({ showsReserved: !options.showsReserved });
   useKeys({

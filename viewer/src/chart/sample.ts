@@ -1,7 +1,7 @@
 /** Thins a track to one moment for each column of pixels: its highest, so that no peak is lost. */
 
 import { bisectLeft, bisectRight } from "d3-array";
-import { highest, type Track } from "../data/track";
+import type { Track } from "../data/track";
 import type { Axis, View } from "./axis";
 import type { Stacking } from "./stacking";
 
@@ -28,26 +28,11 @@ export function sampleOf(
     const first = axis.firstFrom(left);
     const start = Math.max(axis.positionOf(first) > left ? first - 1 : first, 0);
     const stop = Math.max(axis.firstFrom(from + ((to - from) * (column + 1)) / columns), start + 1);
-    picks[column] = highest(track.liveBytes, start, stop);
+    picks[column] = track.highestIn(start, stop);
     const reserved = track.reservedBytes(start, stop);
     if (reserved !== null) reservedBytes.push(reserved);
   }
-  return { picks, bandBytes: bandBytesAt(track, stacking, picks), reservedBytes };
-}
-
-/** One pass over the changes serves all the moments, which must not fall. */
-export function bandBytesAt(track: Track, stacking: Stacking, moments: ArrayLike<number>) {
-  const { starts, bytes, origins } = track.changes;
-  const { bandOfOrigin } = stacking;
-  const sums = new Float64Array(stacking.bands.length);
-  const found: Float64Array[] = [];
-  for (let number = 0, at = 0; number < moments.length; number++) {
-    for (const stop = starts[moments[number] + 1]; at < stop; at++) {
-      sums[bandOfOrigin[origins[at]]] += bytes[at];
-    }
-    found.push(sums.slice());
-  }
-  return found;
+  return { picks, bandBytes: Array.from(picks, stacking.bytesAt), reservedBytes };
 }
 
 /** An allocation that is large enough to be drawn by itself, and the columns that it is in. */

@@ -11,6 +11,8 @@ export interface Band {
 export interface Stacking {
   bands: Band[];
   bandOfOrigin: Uint8Array;
+  /** The bytes of each band at a moment. */
+  bytesAt(moment: number): Float64Array;
 }
 
 const NAMED_BAND_COLOURS = [
@@ -30,7 +32,40 @@ export function groupingsOf({ tables }: Track): Grouping[] {
   return ["category", ...named];
 }
 
+const CHANGES_PER_SUBTOTAL = 256;
+const known = new WeakMap<Track, Partial<Record<Grouping, Stacking>>>();
+
 export function stackingOf(track: Track, grouping: Grouping): Stacking {
+  const own = known.get(track) ?? {};
+  known.set(track, own);
+  own[grouping] ??= stacked(track, grouping);
+  return own[grouping];
+}
+
+/** One pass leaves subtotals, from which any moment is a few changes away. */
+function stacked(track: Track, grouping: Grouping): Stacking {
+  const { bands, bandOfOrigin } = bandsOf(track, grouping);
+  const { starts, bytes, origins } = track.changes;
+  const add = (sums: Float64Array, start: number, stop: number) => {
+    for (let at = start; at < stop; at++) sums[bandOfOrigin[origins[at]]] += bytes[at];
+    return sums;
+  };
+  const blocks = Math.floor(bytes.length / CHANGES_PER_SUBTOTAL);
+  const subtotals = new Float64Array((blocks + 1) * bands.length);
+  const sums = new Float64Array(bands.length);
+  for (let block = 1; block <= blocks; block++) {
+    add(sums, (block - 1) * CHANGES_PER_SUBTOTAL, block * CHANGES_PER_SUBTOTAL);
+    subtotals.set(sums, block * bands.length);
+  }
+  const bytesAt = (moment: number) => {
+    const block = Math.floor(starts[moment + 1] / CHANGES_PER_SUBTOTAL);
+    const subtotal = subtotals.slice(block * bands.length, (block + 1) * bands.length);
+    return add(subtotal, block * CHANGES_PER_SUBTOTAL, starts[moment + 1]);
+  };
+  return { bands, bandOfOrigin, bytesAt };
+}
+
+function bandsOf(track: Track, grouping: Grouping) {
   const { categories } = track.device;
   if (grouping === "category" || !groupingsOf(track).includes(grouping)) {
     const used = categories.filter((it) => track.origins.some((own) => own.category === it));

@@ -3,6 +3,8 @@ import { type Device, fatalFailure } from "./device";
 import type { Category, Columns, Frame, Place, Site, Tables } from "./types";
 import { unpack } from "./unpack";
 
+const BLOCK = 64;
+
 /** What many allocations share. */
 export interface Origin {
   category: Category;
@@ -25,6 +27,8 @@ export class Track {
   readonly changes: Changes;
   readonly liveBytes: Float64Array;
   readonly peak: number;
+  /** The highest live bytes of each block of moments. */
+  private readonly crests: Float64Array;
 
   constructor(
     readonly device: Device,
@@ -40,7 +44,8 @@ export class Track {
     }));
     this.changes = changesOf(columns, this.moments);
     this.liveBytes = totalsOf(this.changes, this.moments);
-    this.peak = highest(this.liveBytes, 0, this.moments);
+    this.crests = crestsOf(this.liveBytes);
+    this.peak = this.highestIn(0, this.moments);
   }
 
   /** The moment that the page opens on. */
@@ -50,6 +55,19 @@ export class Track {
 
   get hasTimes(): boolean {
     return this.columns.time_us[this.moments - 1] > 0;
+  }
+
+  /** The first fullest moment from one up to another. */
+  highestIn(start: number, stop: number): number {
+    const live = this.liveBytes;
+    const [first, last] = [Math.floor(start / BLOCK) + 1, Math.ceil(stop / BLOCK) - 1];
+    if (first >= last) return highest(live, start, stop);
+    const block = highest(this.crests, first, last);
+    return [
+      highest(live, start, first * BLOCK),
+      highest(live, block * BLOCK, (block + 1) * BLOCK),
+      highest(live, last * BLOCK, stop),
+    ].reduce((best, it) => (live[it] > live[best] ? it : best));
   }
 
   aliveAt(moment: number): number[] {
@@ -108,7 +126,7 @@ export class Track {
 }
 
 /** The index of the first highest value in a range that is not empty. */
-export function highest(values: Float64Array, start: number, stop: number): number {
+function highest(values: Float64Array, start: number, stop: number): number {
   let best = start;
   for (let at = start + 1, most = values[start]; at < stop; at++) {
     if (values[at] > most) {
@@ -117,6 +135,12 @@ export function highest(values: Float64Array, start: number, stop: number): numb
     }
   }
   return best;
+}
+
+function crestsOf(values: Float64Array): Float64Array {
+  return new Float64Array(Math.floor(values.length / BLOCK)).map(
+    (_, block) => values[highest(values, block * BLOCK, (block + 1) * BLOCK)],
+  );
 }
 
 function changesOf({ birth, lifetime, nbytes, origin }: Columns, moments: number): Changes {

@@ -1,5 +1,12 @@
 /** Reads what memfit.report.page.packing writes. */
 
+declare global {
+  interface Uint8ArrayConstructor {
+    /** Only newer browsers have it. */
+    fromBase64?(text: string): Uint8Array<ArrayBuffer>;
+  }
+}
+
 interface Layout {
   name: string;
   count: number;
@@ -25,6 +32,7 @@ export async function unpack<T, C>(id: string): Promise<{ tables: T; columns: C 
 }
 
 function bytesOf(base64: string): Uint8Array<ArrayBuffer> {
+  if (Uint8Array.fromBase64) return Uint8Array.fromBase64(base64);
   const text = atob(base64);
   const bytes = new Uint8Array(text.length);
   for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);

@@ -53,7 +53,7 @@ function FlameBox({ box, trail, categories, onFocus }: Props & { box: Box }) {
           {node.label} <span class="faint">{size(node.bytes)}</span>
         </span>
       )}
-      <CategoryBar categories={categories} bytes={bytes} />
+      {isLabelled && <CategoryBar categories={categories} bytes={bytes} />}
     </button>
   );
 }

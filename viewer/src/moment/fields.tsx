@@ -71,8 +71,8 @@ export const ownerFields = (track: Track, liveBytes: number): Field<Owner>[] => 
     value: (it) => it.category.key,
     cell: (it) => <CategoryName category={it.category} />,
   },
-  { title: "Module", kind: "code", value: (it) => it.module },
-  { title: "Operator", kind: "code", value: (it) => it.operator },
+  { title: "Module", kind: "name", value: (it) => it.module },
+  { title: "Operator", kind: "name", value: (it) => it.operator },
   lineField(track, (it) => it.site),
 ];
 
@@ -105,10 +105,10 @@ export function allocationFields(track: Track): Field<number>[] {
       value: timed((row) => lifetimeOf(track, row)),
       cell: (row) => lifetimeText(track, row),
     },
-    { title: "Module", kind: "code", value: (row) => track.originOf(row).owner.module },
-    { title: "Operator", kind: "code", value: (row) => site(row).operator ?? site(row).node },
+    { title: "Module", kind: "name", value: (row) => track.originOf(row).owner.module },
+    { title: "Operator", kind: "name", value: (row) => site(row).operator ?? site(row).node },
     { title: "Buffer", kind: "code", value: (row) => site(row).buffer?.name ?? null },
-    { title: "Kernel", kind: "code", value: (row) => site(row).buffer?.kernel ?? null },
+    { title: "Kernel", kind: "name", value: (row) => site(row).buffer?.kernel ?? null },
     lineField(track, site),
   ];
 }

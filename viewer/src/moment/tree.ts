@@ -34,7 +34,10 @@ function pathOf(track: Track, { site, owner, category }: Part, nesting: Nesting)
   const leaf = plain(site.operator ?? site.node ?? spaced(category.key));
   if (nesting === "module") {
     const path = owner.module?.split(".") ?? ["(no module)"];
-    const names = path.map((label, at) => ({ label, detail: path.slice(0, at + 1).join(".") }));
+    const names = path.map((own, at) => ({
+      label: at && /^\d+$/.test(own) ? `${path[at - 1]}.${own}` : own,
+      detail: path.slice(0, at + 1).join("."),
+    }));
     return [...names, leaf];
   }
   const frames = track.stackOf(site).filter((it) => nesting === "full stack" || !it.is_plumbing);
@@ -89,7 +92,7 @@ export interface Box {
   width: number;
 }
 
-const LEAST_WIDTH = 0.002;
+const LEAST_WIDTH = 0.004;
 export const LEAST_LABELLED_WIDTH = 0.025;
 
 /** The last of `trail` fills the width, under its ancestors. A sliver opens only on a click. */

@@ -19,6 +19,7 @@ function changesOf([before, after]: Device[], grouping: Grouping): Change[] {
   const [old, now] = [before, after].map((device) => new Map(device.peak_by[grouping]));
   return [...new Set([...old.keys(), ...now.keys()])]
     .map((name) => ({ name, before: old.get(name) ?? 0, after: now.get(name) ?? 0 }))
+    .filter(growth)
     .sort((a, b) => Math.abs(growth(b)) - Math.abs(growth(a)));
 }
 

@@ -9,7 +9,7 @@ const KEYS = [
   ["+ - 0", "Zoom in, out, or to the whole run"],
   ["a d", "Pan left or right"],
   ["s", "Stack by category, module or line"],
-  ["x", "Lay out along events or time"],
+  ["x", "Lay out along time, or along traffic: the bytes allocated and freed"],
   ["r", "Show or hide the reserved bytes"],
   ["/", "Search what is alive"],
   ["Esc", "Clear the search and the flame graph's focus"],
