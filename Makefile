@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
+NODE_READY := viewer/node_modules/installed
 
-.PHONY: demo test lint sweep bench packages
+.PHONY: demo test lint lint-viewer viewer sweep bench packages
 
 demo: $(READY)
 	$(BIN)/memfit demo
@@ -16,6 +17,14 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Style, types, and that the committed bundle is what the source builds.
+lint-viewer: $(NODE_READY)
+	npm --prefix viewer run lint
+
+viewer: $(NODE_READY)
+	npm --prefix viewer run format
+	npm --prefix viewer run build
+
 # Many more random models and mutated files than `make test` tries.
 sweep: $(READY)
 	MEMFIT_SEEDS=240 $(BIN)/pytest tests/test_random_models.py tests/test_bad_files.py
@@ -27,6 +36,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/planning.py $(if $(GRAPHS),--graphs $(GRAPHS))
 	$(BIN)/python benchmarks/record.py
 	$(BIN)/python benchmarks/files.py
+	$(BIN)/python benchmarks/report.py
 
 packages:
 	PYTHON=$(PYTHON) .ci/packages
@@ -35,4 +45,8 @@ $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+$(NODE_READY): viewer/package.json viewer/package-lock.json
+	npm --prefix viewer ci --ignore-scripts
 	touch $@

@@ -3,17 +3,25 @@
 import re
 
 import pytest
+from support.pages import unpacked
 
 from memfit.sizes import parse_size
 
 
-def test_the_demo_measures_a_lower_peak_and_writes_the_plot(run, tmp_path):
+def test_the_demo_measures_a_lower_peak_and_ends_with_a_report_of_both(run, tmp_path):
     status, out, _ = run("demo", "--budget", "0.1", "-o", "plots")
     assert status == 0
     before, after = map(parse_size, re.findall(r"^(?:before|after) +(\S+ \S+)", out, re.M))
     assert after <= parse_size(re.search(r"budget of (\S+ \S+)", out)[1]) < before / 2
     assert float(re.search(r"gradient: (\S+)", out)[1]) < 1e-4
     assert (tmp_path / "plots" / "memfit-frontier.svg").read_text().startswith("<svg")
+    assert out.splitlines()[-1] == "report: plots/memfit-report.html"
+    runs = unpacked((tmp_path / "plots" / "memfit-report.html").read_text("utf-8"))["report"][
+        "runs"
+    ]
+    peaks = [next(iter(it["summary"]["devices"].values()))["peak_bytes"] for it in runs]
+    assert peaks == pytest.approx([before, after], rel=0.02)
+    assert [len(it["devices"][0]["plans"]) for it in runs] == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,12 @@ export function App({ report }: { report: Report }) {
   const [tab, setTab] = useState(foremost.length > 1 ? COMPARISON : 0);
   const [error] = useErrorBoundary(console.error);
   const tabs = runs.map(({ name }, number) => ({ name, number }));
-  if (devices.length > 1) tabs.push({ name: "Side by side", number: COMPARISON });
+  // A GPU is worth comparing with another, but not with its own host.
+  const hosts = devices.filter(({ name }) => name.endsWith("cpu"));
+  const peers = [foremost, devices.filter((it) => !hosts.includes(it)), hosts].find(
+    (it) => it.length > 1,
+  );
+  if (peers) tabs.push({ name: "Side by side", number: COMPARISON });
 
   if (error) return <Damage error={error} />;
   return (
@@ -42,11 +47,8 @@ export function App({ report }: { report: Report }) {
         <Help />
       </header>
       <main>
-        {tab === COMPARISON ? (
-          <Comparison
-            devices={devices}
-            first={(foremost.length > 1 ? foremost : devices).slice(0, 2)}
-          />
+        {peers && tab === COMPARISON ? (
+          <Comparison devices={devices} first={peers.slice(0, 2)} />
         ) : (
           <RunView key={tab} run={runs[tab]} devices={byRun[tab]} />
         )}

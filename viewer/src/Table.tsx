@@ -43,15 +43,13 @@ export function Table<T>(props: Props<T>) {
   const sorted = useMemo(() => sortedRows(rows, sorter, isFalling), [rows, sorter, isFalling]);
   const sortBy = ({ title }: Field<T>) =>
     setOrder({ title, isTurned: title === order.title && !order.isTurned });
+  const names = fields.filter((it) => it.kind === "name").length;
   const direction = isFalling ? "descending" : "ascending";
 
   if (!rows.length) return <p class="faint">Nothing to list.</p>;
   return (
     <div class="table">
-      <table
-        aria-label={label}
-        style={{ "--names": fields.filter((it) => it.kind === "name").length }}
-      >
+      <table aria-label={label} style={{ "--names": names, "--others": fields.length - names }}>
         <thead>
           <tr>
             {fields.map((it) => (

@@ -92,7 +92,7 @@ def _lines(timeline: Timeline, moments: Moments, edges: np.ndarray, y: Axis) -> 
         reserved = timeline.reserved_bytes[moments.ticks]
         highest = reserved[highest_in_columns(reserved, edges, _COLUMNS)]
         yield f'<path class="reserved" d="M{_LEFT},{y(highest[0])}{_stairs(highest, y)}"/>'
-        yield text(_RIGHT, y(highest[-1]) - 5, f"reserved {format_size(highest[-1])}", "end")
+        yield text(_RIGHT - 4, y(highest[-1]) - 5, f"reserved {format_size(highest[-1])}", "end")
     for at, (name, nbytes) in enumerate(ceilings_of(timeline).items()):
         level, is_drawn = y(min(nbytes, y.top)), nbytes <= y.top
         if is_drawn:

@@ -1,5 +1,5 @@
 import { useCallback, useLayoutEffect, useMemo, useState } from "preact/hooks";
-import type { Track } from "../data/track";
+import type { Selection, Track } from "../data/track";
 import { size } from "../format";
 import { useKeys, useWidth } from "../hooks";
 import { type Axis, axisOf, clamped, middleOf, type View, WHOLE } from "./axis";
@@ -8,18 +8,12 @@ import { chartKeys, type Steering, zoomBy } from "./keys";
 import { Legend } from "./Legend";
 import { Grid, Marks, type Plot } from "./Marks";
 import { Minimap } from "./Minimap";
-import type { Options } from "./options";
+import { HEADROOM, type Options } from "./options";
 import { columnsIn, Raster } from "./Raster";
 import { Phases, Scale, Steps } from "./Strips";
-import { ribbonsOf, sampleOf } from "./sample";
-import { stackingOf } from "./stacking";
+import { highestOf, ribbonsOf, sampleOf } from "./sample";
+import { isolated, type Stacking, stackingOf } from "./stacking";
 import { type Pointer, pointedAt, Tooltip } from "./Tooltip";
-
-/** A moment, and perhaps one allocation that is alive then. */
-export interface Selection {
-  moment: number;
-  row?: number;
-}
 
 interface Props {
   track: Track;
@@ -32,7 +26,7 @@ interface Props {
   hasKeys: boolean;
 }
 
-const LEAST_RIBBON_PIXELS = 4;
+const LEAST_RIBBON_PIXELS = 3;
 
 /** A view holds for one axis, and follows a moment that is chosen outside it. */
 function useView(axis: Axis, selection: Selection) {
@@ -49,22 +43,33 @@ function useView(axis: Axis, selection: Selection) {
   return [view, setView] as const;
 }
 
+/** One band can be drawn alone, to its own scale, where its allocations are large enough to see. */
+function useIsolation(track: Track, whole: Stacking) {
+  const [state, setState] = useState({ whole, shown: whole });
+  const shown = state.whole === whole ? state.shown : whole;
+  const toggle = (band: number) =>
+    setState({ whole, shown: band === shown.alone ? whole : isolated(track, whole, band) });
+  return [shown, toggle] as const;
+}
+
 export function Chart({ track, options, topBytes, height, selection, onSelect, hasKeys }: Props) {
   const [element, width] = useWidth<HTMLDivElement>();
   const axis = useMemo(() => axisOf(track, options.axisName), [track, options.axisName]);
-  const stacking = stackingOf(track, options.grouping);
+  const whole = stackingOf(track, options.grouping);
+  const [stacking, isolate] = useIsolation(track, whole);
   const [view, setView] = useView(axis, selection);
   const [pointer, setPointer] = useState<Pointer>();
   const picture = useMemo(() => {
     const sample = sampleOf(track, stacking, axis, view, columnsIn(width));
     const hasBlocks = track.device.summary.allocations !== null;
-    const leastBytes = (LEAST_RIBBON_PIXELS * topBytes) / height;
+    const top = stacking.alone === undefined ? topBytes : HEADROOM * highestOf(sample);
+    const leastBytes = (LEAST_RIBBON_PIXELS * top) / height;
     const ribbons = hasBlocks ? ribbonsOf(track, stacking, sample.picks, leastBytes) : [];
-    return { bands: stacking.bands, sample, ribbons, topBytes };
+    return { bands: stacking.bands, sample, ribbons, topBytes: top };
   }, [track, stacking, axis, view, width, height, topBytes]);
 
   const { moment } = selection;
-  const plot: Plot = { track, axis, view, picture, width, height };
+  const plot: Plot = { track, stacking, axis, view, picture, width, height };
   const select = (it: number) => onSelect({ moment: it });
   const steering: Steering = { track, axis, view, moment, setView, select };
   const keys = chartKeys(steering);
@@ -107,7 +112,7 @@ export function Chart({ track, options, topBytes, height, selection, onSelect, h
             height={height}
             markedRow={(pointer && pointedAt(plot, pointer).drawn?.row) ?? selection.row}
           />
-          <Marks plot={plot} moment={moment} showsReserved={options.showsReserved} />
+          <Marks plot={plot} selection={selection} showsReserved={options.showsReserved} />
           {pointer && <Tooltip plot={plot} pointer={pointer} />}
         </div>
         <Phases plot={plot} />
@@ -116,7 +121,13 @@ export function Chart({ track, options, topBytes, height, selection, onSelect, h
         <Minimap {...steering} stacking={stacking} width={width} />
         <Zoom steering={steering} />
       </div>
-      <Legend track={track} stacking={stacking} moment={moment} />
+      <Legend
+        track={track}
+        stacking={whole}
+        moment={moment}
+        alone={stacking.alone}
+        onPick={isolate}
+      />
     </div>
   );
 }

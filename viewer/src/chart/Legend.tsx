@@ -6,6 +6,9 @@ interface Props {
   track: Track;
   stacking: Stacking;
   moment: number;
+  /** The band that is drawn alone. */
+  alone?: number;
+  onPick: (band: number) => void;
 }
 
 export function momentName(track: Track, moment: number): string {
@@ -14,14 +17,21 @@ export function momentName(track: Track, moment: number): string {
 }
 
 /** In the order of the chart, with the bytes at the chosen moment. */
-export function Legend({ track, stacking, moment }: Props) {
+export function Legend({ track, stacking, moment, alone, onPick }: Props) {
   const bytes = stacking.bytesAt(moment);
   const reservedBytes = track.reservedBytes(moment);
   const bands = stacking.bands.map(({ name, colour }, band) => (
-    <li key={band} class={bytes[band] ? "" : "faint"}>
-      <Swatch colour={colour} />
-      <Clipped text={name} />
-      <Size bytes={bytes[band]} />
+    <li key={band}>
+      <button
+        type="button"
+        class={bytes[band] && band === (alone ?? band) ? "" : "faint"}
+        aria-pressed={band === alone}
+        onClick={() => onPick(band)}
+      >
+        <Swatch colour={colour} />
+        <Clipped text={name} />
+        <Size bytes={bytes[band]} />
+      </button>
     </li>
   ));
   return (

@@ -1,13 +1,15 @@
 /** What is drawn over the stacked bands: scale, ceilings, the peak, failures and the cursor. */
 
-import type { Track } from "../data/track";
+import type { Selection, Track } from "../data/track";
 import { size } from "../format";
 import { type Axis, byteTicks, middleOf, type View } from "./axis";
 import type { Picture } from "./paint";
+import type { Stacking } from "./stacking";
 
 /** A chart's plot, and how moments and bytes map to its pixels. */
 export interface Plot {
   track: Track;
+  stacking: Stacking;
   axis: Axis;
   view: View;
   picture: Picture;
@@ -37,30 +39,42 @@ export const Grid = ({ plot }: { plot: Plot }) => (
 
 interface Props {
   plot: Plot;
-  moment: number;
+  selection: Selection;
   showsReserved: boolean;
 }
 
-export function Marks({ plot, moment, showsReserved }: Props) {
-  const { track } = plot;
+export function Marks({ plot, selection, showsReserved }: Props) {
+  const { device } = plot.track;
+  const isWhole = plot.stacking.alone === undefined;
+  const ceilings = Object.entries(device.ceilings).map(([name, bytes], at) => (
+    <Ceiling key={name} plot={plot} label={`${name} ${size(bytes)}`} bytes={bytes} at={at} />
+  ));
   return (
     <svg aria-hidden="true">
-      {showsReserved && <Reserved plot={plot} />}
-      {Object.entries(track.device.ceilings).map(([name, bytes], at) => (
-        <Ceiling key={name} plot={plot} label={`${name} ${size(bytes)}`} bytes={bytes} at={at} />
-      ))}
-      <Cursor plot={plot} moment={moment} />
+      {isWhole && showsReserved && <Reserved plot={plot} />}
+      {isWhole && ceilings}
+      {selection.row !== undefined && <Lifetime plot={plot} row={selection.row} />}
+      <Cursor plot={plot} moment={selection.moment} />
       <Failures plot={plot} />
-      {track.device.summary.has_history && <Peak plot={plot} />}
+      {isWhole && <Peak plot={plot} />}
     </svg>
   );
+}
+
+/** Under the chart, so that it shows for an allocation of any size. */
+function Lifetime({ plot, row }: { plot: Plot; row: number }) {
+  const { birth, lifetime } = plot.track.columns;
+  const [left, right] = [birth[row], birth[row] + lifetime[row]].map((moment) =>
+    Math.min(Math.max(xOf(plot, plot.axis.positionOf(moment)), 0), plot.width),
+  );
+  return <path class="lifetime" d={`M${left},${plot.height}H${right}`} />;
 }
 
 /** It is a frame around the moment, since a line on it would hide a spike. */
 function Cursor({ plot, moment }: { plot: Plot; moment: number }) {
   const x = xOfMoment(plot, moment);
   if (!isInside(plot, x)) return null;
-  const y = yOf(plot, plot.track.liveBytes[moment]) - 2;
+  const y = yOf(plot, plot.stacking.curve.values[moment]) - 2;
   return (
     <g class="cursor" transform={`translate(${Math.round(x)} 0)`}>
       <line y2={y} />
@@ -137,7 +151,9 @@ function Failures({ plot }: { plot: Plot }) {
       isInside(plot, x) && (
         <g key={at} class="failure" transform={`translate(${x} 0)`}>
           <path class="stem" d={`M0,${plot.height}V-4`} />
-          <path class="request" d={`M0,${yOf(plot, live_bytes)}V${top}`} />
+          {plot.stacking.alone === undefined && (
+            <path class="request" d={`M0,${yOf(plot, live_bytes)}V${top}`} />
+          )}
           <path d="M-4,-15l8,8m0,-8l-8,8" />
         </g>
       )

@@ -4,7 +4,7 @@ import { percent } from "../format";
 import { middleOf, type View, WHOLE } from "./axis";
 import type { Steering } from "./keys";
 import { columnsIn, Raster } from "./Raster";
-import { sampleOf } from "./sample";
+import { highestOf, sampleOf } from "./sample";
 import type { Stacking } from "./stacking";
 
 const HEIGHT = 30;
@@ -21,7 +21,7 @@ interface Props extends Steering {
 export function Minimap({ track, stacking, axis, view, moment, setView, width }: Props) {
   const picture = useMemo(() => {
     const sample = sampleOf(track, stacking, axis, WHOLE, columnsIn(width));
-    const topBytes = Math.max(track.liveBytes[track.peak], 1);
+    const topBytes = highestOf(sample);
     return { bands: stacking.bands, sample, ribbons: [], topBytes };
   }, [track, stacking, axis, width]);
   const drag = useRef<(position: number) => View>(null);

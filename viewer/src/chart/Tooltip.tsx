@@ -17,7 +17,8 @@ export function pointedAt(plot: Plot, { x, y }: Pointer) {
   const { picks } = picture.sample;
   const column = Math.min(Math.max(Math.floor((x / width) * picks.length), 0), picks.length - 1);
   const isNear = (moment: number) => Math.abs(xOfMoment(plot, moment) - x) <= SNAP_PIXELS;
-  const landmark = track.columns.failure.findLast(isNear) ?? [track.peak].find(isNear);
+  const peaks = plot.stacking.alone === undefined ? [track.peak] : [];
+  const landmark = track.columns.failure.findLast(isNear) ?? peaks.find(isNear);
   const drawn = hit(picture, column, (1 - y / height) * picture.topBytes);
   return { moment: landmark ?? picks[column], drawn };
 }

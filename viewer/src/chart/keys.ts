@@ -33,7 +33,7 @@ export function chartKeys(steering: Steering): Keys {
   const peakOfStep = (offset: number) => () => {
     const step = (track.stepAt(moment) ?? Number.NaN) + offset;
     if (step >= 1 && step <= track.device.steps) {
-      select(track.highestIn(...track.spanOfStep(step)));
+      select(track.live.highestIn(...track.spanOfStep(step)));
     }
   };
   const { failure } = track.columns;

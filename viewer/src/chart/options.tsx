@@ -18,7 +18,8 @@ export const useOptions = () =>
   useState<Options>({ grouping: "category", axisName: "traffic", showsReserved: true });
 
 /** A ceiling further above the memory than this would flatten the chart, and is only named. */
-const HEADROOM = 1.5;
+const FARTHEST = 1.5;
+export const HEADROOM = 1.06;
 
 /** What the top of the devices' charts stands for. */
 export function topBytesOf(devices: Device[], { showsReserved }: Options): number {
@@ -29,7 +30,9 @@ export function topBytesOf(devices: Device[], { showsReserved }: Options): numbe
   const wanted = summaries.flatMap(({ ooms }) =>
     ooms.slice(-1).map((it) => it.live_bytes + it.requested_bytes),
   );
-  return 1.06 * Math.max(most, ...[...ceilings, ...wanted].filter((it) => it <= HEADROOM * most));
+  return (
+    HEADROOM * Math.max(most, ...[...ceilings, ...wanted].filter((it) => it <= FARTHEST * most))
+  );
 }
 
 interface Props {

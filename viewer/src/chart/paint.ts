@@ -10,7 +10,7 @@ export interface Picture {
   topBytes: number;
 }
 
-const EDGE_SHADE = 0.8;
+const EDGE_SHADE = 0.85;
 const MARKED_SHADE = 0.55;
 
 /** As `ImageData` has it on a little-endian machine. */

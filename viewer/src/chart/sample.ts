@@ -1,6 +1,6 @@
 /** Thins a track to one moment for each column of pixels: its highest, so that no peak is lost. */
 
-import { bisectLeft, bisectRight } from "d3-array";
+import { bisectLeft, bisectRight, max, sum } from "d3-array";
 import type { Track } from "../data/track";
 import type { Axis, View } from "./axis";
 import type { Stacking } from "./stacking";
@@ -28,12 +28,14 @@ export function sampleOf(
     const first = axis.firstFrom(left);
     const start = Math.max(axis.positionOf(first) > left ? first - 1 : first, 0);
     const stop = Math.max(axis.firstFrom(from + ((to - from) * (column + 1)) / columns), start + 1);
-    picks[column] = track.highestIn(start, stop);
+    picks[column] = stacking.curve.highestIn(start, stop);
     const reserved = track.reservedBytes(start, stop);
     if (reserved !== null) reservedBytes.push(reserved);
   }
   return { picks, bandBytes: Array.from(picks, stacking.bytesAt), reservedBytes };
 }
+
+export const highestOf = ({ bandBytes }: Sample) => max(bandBytes, (own) => sum(own)) || 1;
 
 /** An allocation that is large enough to be drawn by itself, and the columns that it is in. */
 export interface Ribbon {
@@ -63,6 +65,7 @@ export function ribbonsOf(
     const death = birth[row] + lifetime[row];
     if (picks[start + LEAST_COLUMNS - 1] >= death) continue;
     const band = stacking.bandOfOrigin[origin[row]];
+    if (band !== (stacking.alone ?? band)) continue;
     ribbons.push({ row, band, bytes: nbytes[row], start, stop: bisectLeft(picks, death) });
   }
   return ribbons;

@@ -1,3 +1,4 @@
+import type { Curve } from "../data/curve";
 import type { Track } from "../data/track";
 import type { Grouping } from "../data/types";
 import { spaced } from "../format";
@@ -11,6 +12,10 @@ export interface Band {
 export interface Stacking {
   bands: Band[];
   bandOfOrigin: Uint8Array;
+  /** The sum of the bands. */
+  curve: Curve;
+  /** The one band that is drawn, if the others are left out. */
+  alone?: number;
   /** The bytes of each band at a moment. */
   bytesAt(moment: number): Float64Array;
 }
@@ -62,7 +67,14 @@ function stacked(track: Track, grouping: Grouping): Stacking {
     const subtotal = subtotals.slice(block * bands.length, (block + 1) * bands.length);
     return add(subtotal, block * CHANGES_PER_SUBTOTAL, starts[moment + 1]);
   };
-  return { bands, bandOfOrigin, bytesAt };
+  return { bands, bandOfOrigin, curve: track.live, bytesAt };
+}
+
+export function isolated(track: Track, stacking: Stacking, alone: number): Stacking {
+  const curve = track.curveOf((origin) => stacking.bandOfOrigin[origin] === alone);
+  const bytesAt = (moment: number) =>
+    new Float64Array(stacking.bands.length).fill(curve.values[moment], alone, alone + 1);
+  return { ...stacking, curve, alone, bytesAt };
 }
 
 function bandsOf(track: Track, grouping: Grouping) {

@@ -1,9 +1,8 @@
 import { bisectLeft, bisectRight } from "d3-array";
+import { Curve, highest } from "./curve";
 import { type Device, fatalFailure } from "./device";
 import type { Category, Columns, Frame, Place, Site, Tables } from "./types";
 import { unpack } from "./unpack";
-
-const BLOCK = 64;
 
 /** What many allocations share. */
 export interface Origin {
@@ -11,6 +10,12 @@ export interface Origin {
   site: Site;
   /** The site whose module they belong to. */
   owner: Site;
+}
+
+/** A moment, and perhaps one allocation that is alive then. */
+export interface Selection {
+  moment: number;
+  row?: number;
 }
 
 /** Births and deaths in order. Those of moment m run from `starts[m]` to `starts[m + 1]`. */
@@ -25,10 +30,9 @@ export class Track {
   readonly moments: number;
   readonly origins: Origin[];
   readonly changes: Changes;
+  readonly live: Curve;
   readonly liveBytes: Float64Array;
   readonly peak: number;
-  /** The highest live bytes of each block of moments. */
-  private readonly crests: Float64Array;
 
   constructor(
     readonly device: Device,
@@ -43,9 +47,9 @@ export class Track {
       owner: tables.sites[columns.origin_owner[at]],
     }));
     this.changes = changesOf(columns, this.moments);
-    this.liveBytes = totalsOf(this.changes, this.moments);
-    this.crests = crestsOf(this.liveBytes);
-    this.peak = this.highestIn(0, this.moments);
+    this.live = this.curveOf(() => true);
+    this.liveBytes = this.live.values;
+    this.peak = this.live.highestIn(0, this.moments);
   }
 
   /** The moment that the page opens on. */
@@ -57,17 +61,16 @@ export class Track {
     return this.columns.time_us[this.moments - 1] > 0;
   }
 
-  /** The first fullest moment from one up to another. */
-  highestIn(start: number, stop: number): number {
-    const live = this.liveBytes;
-    const [first, last] = [Math.floor(start / BLOCK) + 1, Math.ceil(stop / BLOCK) - 1];
-    if (first >= last) return highest(live, start, stop);
-    const block = highest(this.crests, first, last);
-    return [
-      highest(live, start, first * BLOCK),
-      highest(live, block * BLOCK, (block + 1) * BLOCK),
-      highest(live, last * BLOCK, stop),
-    ].reduce((best, it) => (live[it] > live[best] ? it : best));
+  /** The bytes of some origins at each moment. */
+  curveOf(isCounted: (origin: number) => boolean): Curve {
+    const { starts, bytes, origins } = this.changes;
+    const weights = Uint8Array.from(this.origins, (_, origin) => Number(isCounted(origin)));
+    const totals = new Float64Array(this.moments);
+    for (let moment = 0, at = 0, total = 0; moment < totals.length; moment++) {
+      for (; at < starts[moment + 1]; at++) total += bytes[at] * weights[origins[at]];
+      totals[moment] = total;
+    }
+    return new Curve(totals);
   }
 
   aliveAt(moment: number): number[] {
@@ -125,24 +128,6 @@ export class Track {
   }
 }
 
-/** The index of the first highest value in a range that is not empty. */
-function highest(values: Float64Array, start: number, stop: number): number {
-  let best = start;
-  for (let at = start + 1, most = values[start]; at < stop; at++) {
-    if (values[at] > most) {
-      most = values[at];
-      best = at;
-    }
-  }
-  return best;
-}
-
-function crestsOf(values: Float64Array): Float64Array {
-  return new Float64Array(Math.floor(values.length / BLOCK)).map(
-    (_, block) => values[highest(values, block * BLOCK, (block + 1) * BLOCK)],
-  );
-}
-
 function changesOf({ birth, lifetime, nbytes, origin }: Columns, moments: number): Changes {
   // A counting sort. What never dies does so at the moment after the last.
   const starts = new Uint32Array(moments + 2);
@@ -161,15 +146,6 @@ function changesOf({ birth, lifetime, nbytes, origin }: Columns, moments: number
     origins[born] = origins[freed] = origin[row];
   }
   return { starts, bytes, origins };
-}
-
-function totalsOf({ starts, bytes }: Changes, moments: number): Float64Array {
-  const totals = new Float64Array(moments);
-  for (let moment = 0, at = 0, total = 0; moment < moments; moment++) {
-    for (; at < starts[moment + 1]; at++) total += bytes[at];
-    totals[moment] = total;
-  }
-  return totals;
 }
 
 const TRACKS_KEPT = 4;

@@ -1,10 +1,9 @@
 /** What was alive at one moment. The search narrows the flame graph, and both narrow the table. */
 
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
-import type { Selection } from "../chart/Chart";
 import { momentName } from "../chart/Legend";
 import { bytesOf, countOf, type Owner, ownersOf, type Part, partsAt } from "../data/owners";
-import type { Track } from "../data/track";
+import type { Selection, Track } from "../data/track";
 import { duration, joined, plural, size, spaced, what, when } from "../format";
 import { useKeys } from "../hooks";
 import { Table } from "../Table";

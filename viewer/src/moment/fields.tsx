@@ -7,8 +7,10 @@ import { count, duration, joined, plural, share, spaced } from "../format";
 import type { Field } from "../Table";
 import { CategoryName, Size } from "../widgets";
 
-export const bufferText = ({ buffer }: Site) =>
-  buffer && joined([buffer.name ?? "workspace", buffer.kernel, `graph ${buffer.graph}`]);
+export const bufferText = (site: Site) => joined([bufferName(site), site.buffer?.kernel]);
+
+const bufferName = ({ buffer }: Site) =>
+  buffer && `${buffer.name ?? "workspace"} of ${buffer.graph}`;
 
 function lifetimeOf(track: Track, row: number): number {
   const { birth, lifetime, time_us } = track.columns;
@@ -73,6 +75,7 @@ export const ownerFields = (track: Track, liveBytes: number): Field<Owner>[] => 
   },
   { title: "Module", kind: "name", value: (it) => it.module },
   { title: "Operator", kind: "name", value: (it) => it.operator },
+  { title: "Largest buffer", kind: "code", value: (it) => bufferName(it.site) },
   lineField(track, (it) => it.site),
 ];
 
@@ -107,7 +110,7 @@ export function allocationFields(track: Track): Field<number>[] {
     },
     { title: "Module", kind: "name", value: (row) => track.originOf(row).owner.module },
     { title: "Operator", kind: "name", value: (row) => site(row).operator ?? site(row).node },
-    { title: "Buffer", kind: "code", value: (row) => site(row).buffer?.name ?? null },
+    { title: "Buffer", kind: "name", value: (row) => bufferName(site(row)) },
     { title: "Kernel", kind: "name", value: (row) => site(row).buffer?.kernel ?? null },
     lineField(track, site),
   ];

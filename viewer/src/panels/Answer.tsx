@@ -32,7 +32,7 @@ export function Alarms({ device, onShow }: AlarmsProps) {
     <>
       {fatal && (
         <div class="notice fatal" role="alert">
-          <b>{joined(["Out of memory", when(fatal)], " in ")}.</b> {requestText(fatal)}{" "}
+          <b>{joined(["Out of memory", when(fatal)], ": ")}.</b> {requestText(fatal)}{" "}
           {causeText(fatal)} {show(ooms.length - 1)}
         </div>
       )}
@@ -55,8 +55,9 @@ export function Alarms({ device, onShow }: AlarmsProps) {
 }
 
 function requestText(failure: Failure): string {
-  const asked = `Asked for ${size(failure.requested_bytes)}, with ${size(failure.live_bytes)} in use`;
-  return `${joined([asked, what(failure)], ": ")}.`;
+  const place = (failure.operator ? "for " : "") + what(failure);
+  const request = joined([`Asked for ${size(failure.requested_bytes)}`, place], " ");
+  return `${request}, with ${size(failure.live_bytes)} in use.`;
 }
 
 function causeText(failure: Failure): string {

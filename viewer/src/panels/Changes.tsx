@@ -23,7 +23,7 @@ function changesOf([before, after]: Device[], grouping: Grouping): Change[] {
     .sort((a, b) => Math.abs(growth(b)) - Math.abs(growth(a)));
 }
 
-function fieldsOf(categories: Category[], mostBytes: number): Field<Change>[] {
+function fieldsOf(categories: Category[], roles: string[], mostBytes: number): Field<Change>[] {
   const named = ({ name }: Change) => {
     const category = categories.find((it) => it.key === name);
     return category ? <CategoryName category={category} /> : <code>{name ?? "(not known)"}</code>;
@@ -41,8 +41,8 @@ function fieldsOf(categories: Category[], mostBytes: number): Field<Change>[] {
   );
   return [
     { title: "Name", value: (it) => it.name ?? "", cell: named },
-    side("Before", "before"),
-    side("After", "after"),
+    side(roles[0], "before"),
+    side(roles[1], "after"),
     {
       title: "Change",
       kind: "number",
@@ -54,7 +54,7 @@ function fieldsOf(categories: Category[], mostBytes: number): Field<Change>[] {
 }
 
 /** What `memfit diff` says of two peaks. */
-export function Changes({ pair }: { pair: Device[] }) {
+export function Changes({ pair, roles }: { pair: Device[]; roles: string[] }) {
   const [grouping, setGrouping] = useState<Grouping>("category");
   const known = GROUPINGS.filter((it) =>
     pair.some((own) => own.peak_by[it].some(([name]) => name)),
@@ -62,8 +62,8 @@ export function Changes({ pair }: { pair: Device[] }) {
   const rows = useMemo(() => changesOf(pair, grouping), [pair, grouping]);
   const fields = useMemo(() => {
     const mostBytes = rows.length ? Math.abs(growth(rows[0])) : 0;
-    return fieldsOf(grouping === "category" ? pair[0].categories : [], mostBytes || 1);
-  }, [pair, rows, grouping]);
+    return fieldsOf(grouping === "category" ? pair[0].categories : [], roles, mostBytes || 1);
+  }, [pair, roles, rows, grouping]);
   return (
     <section class="changes">
       <div class="toolbar">

@@ -1,9 +1,9 @@
 /** Two runs, or two devices, side by side and to one scale. */
 
 import { useState } from "preact/hooks";
-import type { Selection } from "../chart/Chart";
 import { OptionsBar, topBytesOf, useOptions } from "../chart/options";
 import type { Device } from "../data/device";
+import type { Selection } from "../data/track";
 import { joined, share, size } from "../format";
 import { Inspector } from "../moment/Inspector";
 import { Alarms, PeakLine, Remedies } from "./Answer";
@@ -13,16 +13,23 @@ import { useSelection } from "./RunView";
 import { HINT, Timeline, Unpacking } from "./Timeline";
 
 const CHART_HEIGHT = 230;
-const ROLES = ["Before", "After"];
+
+/** Devices of one run are in no order of time. */
+const rolesOf = ([first, second]: Device[]) =>
+  first.run === second.run ? ["Left", "Right"] : ["Before", "After"];
 
 function headline([before, after]: Device[]): string {
   const [old, now] = [before.summary.peak_bytes, after.summary.peak_bytes];
+  if (before.run === after.run) {
+    return `${size(old)} on ${before.name}, and ${size(now)} on ${after.name}`;
+  }
   if (old === now) return `The peak stays at ${size(now)}`;
   return `The peak ${now < old ? "falls" : "rises"} from ${size(old)} to ${size(now)}`;
 }
 
 export function Comparison({ devices, first }: { devices: Device[]; first: Device[] }) {
   const [pair, setPair] = useState(first);
+  const roles = rolesOf(pair);
   const [active, setActive] = useState(1);
   const [options, setOptions] = useOptions();
   const sides = [useSelection(pair[0]), useSelection(pair[1])];
@@ -39,9 +46,9 @@ export function Comparison({ devices, first }: { devices: Device[]; first: Devic
     const showFailure = (it: number) => track && onSelect({ moment: track.columns.failure[it] });
     const onChoose = (it: Device) => setPair(pair.with(at, it));
     return (
-      <section key={ROLES[at]} class="side" aria-label={ROLES[at]} aria-current={at === active}>
+      <section key={at} class="side" aria-label={roles[at]} aria-current={at === active}>
         <div>
-          <Picker label={ROLES[at]} devices={devices} chosen={device} onChoose={onChoose} />
+          <Picker label={roles[at]} devices={devices} chosen={device} onChoose={onChoose} />
           <PeakLine device={device} />
           <Alarms device={device} onShow={showFailure} />
         </div>
@@ -79,12 +86,12 @@ export function Comparison({ devices, first }: { devices: Device[]; first: Devic
       </div>
       <div class="sides">{halves}</div>
       <p class="hint">{HINT}</p>
-      <Changes pair={pair} />
+      <Changes pair={pair} roles={roles} />
       {inspected && (
-        <Inspector key={pair[active].id} track={inspected} label={ROLES[active]} {...inspecting} />
+        <Inspector key={pair[active].id} track={inspected} label={roles[active]} {...inspecting} />
       )}
       {pair.map((device, at) => (
-        <Extras key={ROLES[at]} device={device} label={ROLES[at]} />
+        <Extras key={at} device={device} label={roles[at]} />
       ))}
     </>
   );

@@ -1,8 +1,7 @@
 import { useMemo, useState } from "preact/hooks";
-import type { Selection } from "../chart/Chart";
 import { OptionsBar, topBytesOf, useOptions } from "../chart/options";
 import type { Device } from "../data/device";
-import type { Track } from "../data/track";
+import type { Selection, Track } from "../data/track";
 import type { Run } from "../data/types";
 import { duration, joined, plural } from "../format";
 import { useTrack } from "../hooks";
@@ -66,13 +65,13 @@ function DeviceView({ device }: { device: Device }) {
   return (
     <>
       <Alarms device={device} onShow={showFailure} />
-      <section class="answer">
-        <div class="halves">
+      <div class="halves">
+        <div>
           <Peak device={device} />
-          <Remedies device={device} />
+          <Notes run={device.run} />
         </div>
-        <Notes run={device.run} />
-      </section>
+        <Remedies device={device} />
+      </div>
       {!track && <Unpacking />}
       {track && (
         <section class="timeline" aria-label="Timeline">

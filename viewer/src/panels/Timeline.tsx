@@ -1,7 +1,8 @@
 import type { ComponentProps } from "preact";
 import { Chart } from "../chart/Chart";
 
-export const HINT = "Click a moment. Drag to pan. Pinch, or Ctrl and scroll, to zoom.";
+export const HINT =
+  "Click a moment, or a name in the legend. Drag to pan. Ctrl+scroll or pinch to zoom.";
 
 export const Unpacking = () => <p class="unpacking faint">Unpacking the allocations…</p>;
 
@@ -10,9 +11,7 @@ export function Timeline(props: ComponentProps<typeof Chart>) {
   if (props.track.device.summary.has_history) return <Chart {...props} />;
   return (
     <p class="notice plain">
-      <b>This file has no history.</b> It shows one moment, and the real peak may have been higher.
-      For a timeline, record with <code>memfit run</code>, or call{" "}
-      <code>torch.cuda.memory._record_memory_history()</code> before the step.
+      <b>This file has no history,</b> so there is no timeline. It shows one moment.
     </p>
   );
 }
