@@ -292,8 +292,8 @@ def test_a_plan_its_budget_compiled_buffers_and_aliasing(visit, tmp_path):
     assert page.locator(".plot .ceiling").text_content() == "budget 9.0 MiB"
     press(page, "allocations")
     [row] = table(page, "Allocations")
-    assert (row["Buffer"], row["Kernel"]) == ("buf3 of 0/0 forward", "cpp_fused_add_1")
-    assert table(page, "Compiled graphs")[0]["Aliasing and mutation"] == "x is changed by add_"
+    assert (row["Buffer"], row["Kernel"]) == ("buf3", "cpp_fused_add_1")
+    assert page.inner_text(".graphs .sentence") == "x is changed by add_"
     assert [*table(page, "Recomputed")[0].values()] == ["+25.0%", "blocks.*", "6 gelu"]
     assert "y views z" in page.locator(".plan").inner_text()
     assert page.locator(".readout").text_content() == "8.0 MiB at +25.0%"

@@ -1,4 +1,4 @@
-import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import type { Device } from "./data/device";
 import { loadTrack, type Track } from "./data/track";
 
@@ -36,7 +36,7 @@ export type Keys = Record<string, (event: KeyboardEvent) => void>;
 export function useKeys(keys: Keys) {
   const latest = useRef(keys);
   latest.current = keys;
-  useEffect(() => {
+  useLayoutEffect(() => {
     const listen = (event: KeyboardEvent) => {
       const isTyping = (event.target as Element).matches("input[type=search], select");
       const isShortcut = (event.ctrlKey || event.metaKey) && !event.getModifierState("AltGraph");

@@ -1,4 +1,5 @@
 import { sum } from "d3-array";
+import type { ComponentChild } from "preact";
 import type { Category } from "./data/types";
 import { percent, size, spaced } from "./format";
 
@@ -72,17 +73,27 @@ export function Choice<T extends string>({ label, options, value, onChange }: Ch
   );
 }
 
-/** Text in which memfit has put names between backticks. */
-export const Sentence = ({ text }: { text: string }) => (
-  <>{text.split(/`([^`]*)`/).map((part, at) => (at % 2 ? <code key={at}>{part}</code> : part))}</>
+/** A list whose end is folded away. */
+export const Folded = ({ items, most }: { items: ComponentChild[]; most: number }) => (
+  <div class="folded">
+    <ul>{items.slice(0, most)}</ul>
+    {items.length > most && (
+      <details>
+        <summary>{items.length - most} more</summary>
+        <ul>{items.slice(most)}</ul>
+      </details>
+    )}
+  </div>
 );
 
-export const Sentences = ({ texts }: { texts: string[] }) => (
-  <ul class="sentences">
-    {texts.map((text) => (
-      <li key={text}>
-        <Sentence text={text} />
-      </li>
-    ))}
-  </ul>
-);
+const SENTENCES_SHOWN = 6;
+
+/** memfit puts names between backticks. */
+export function Sentences({ texts }: { texts: string[] }) {
+  const items = texts.map((text) => (
+    <li key={text} class="sentence">
+      {text.split(/`([^`]*)`/).map((part, at) => (at % 2 ? <code key={at}>{part}</code> : part))}
+    </li>
+  ));
+  return texts.length ? <Folded items={items} most={SENTENCES_SHOWN} /> : null;
+}

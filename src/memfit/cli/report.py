@@ -61,7 +61,8 @@ def write_report(runs: Sequence["Run"], out: Path, redact: bool = False) -> None
 
     with progress(f"writing {out.name}"):
         if out.suffix.lower() == ".svg":
-            text = timelines_svg([(redacted(run.name), run.foremost) for run in runs])
+            name_of = redacted if redact else str
+            text = timelines_svg([(name_of(run.name), run.foremost) for run in runs])
         else:
             text = page_of(runs, redact)
     with bad_input(), replacing(out) as file:

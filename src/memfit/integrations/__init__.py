@@ -1,1 +1,1 @@
-"""memfit inside other tools. Each module imports its tool, and nothing else does."""
+"""memfit inside other tools, one module for each."""

@@ -8,7 +8,7 @@ _NAME = r"[^/\\\s'\":,;=]+"
 _HOMES = (
     r"(?:[a-z]:|/mnt/[a-z])[/\\]+users[/\\]+(?:[^/\\'\":]+(?=[/\\])|" + _NAME + ")",
     rf"(?:/{_NAME}){{0,6}}?/(?:home\d*|homes|users)/{_NAME}",
-    r"/root(?![^/\s'\"])",
+    r"(?<![\w.-])/root(?![^/\s'\"])",
 )
 _OWN_CACHE = re.compile(rf"(?<=torchinductor_){_NAME}")
 """Inductor names its folder after the user."""

@@ -110,7 +110,12 @@ export function allocationFields(track: Track): Field<number>[] {
     },
     { title: "Module", kind: "name", value: (row) => track.originOf(row).owner.module },
     { title: "Operator", kind: "name", value: (row) => site(row).operator ?? site(row).node },
-    { title: "Buffer", kind: "name", value: (row) => bufferName(site(row)) },
+    {
+      title: "Buffer",
+      kind: "code",
+      value: (row) => bufferName(site(row)),
+      cell: (row) => <span title={bufferText(site(row))}>{site(row).buffer?.name}</span>,
+    },
     { title: "Kernel", kind: "name", value: (row) => site(row).buffer?.kernel ?? null },
     lineField(track, site),
   ];

@@ -1,9 +1,9 @@
 /** What the page opens on: failures and leaks, the peak and its parts, and what would help. */
 
 import { type Device, fatalFailure } from "../data/device";
-import type { Failure, Remedy } from "../data/types";
+import type { Failure } from "../data/types";
 import { joined, plural, share, size, what, when } from "../format";
-import { CategoryBar, CategoryName, Size } from "../widgets";
+import { CategoryBar, CategoryName, Folded, Size } from "../widgets";
 
 const CAUSES = {
   full: "The device is full",
@@ -42,14 +42,18 @@ export function Alarms({ device, onShow }: AlarmsProps) {
           {requestText(ooms[0])} {show(0)}
         </div>
       )}
-      {leaks.slice(0, LEAKS_SHOWN).map(({ advice }, at) => (
-        <div key={advice} class="notice" role="alert">
-          <b>Leak.</b> {advice}{" "}
-          {at === LEAKS_SHOWN - 1 &&
-            leaks.length > LEAKS_SHOWN &&
-            `memfit show --json lists ${leaks.length - LEAKS_SHOWN} more.`}
+      {leaks.length > 0 && (
+        <div class="notice" role="alert">
+          <Folded
+            most={LEAKS_SHOWN}
+            items={leaks.map(({ advice }) => (
+              <li key={advice}>
+                <b>Leak.</b> {advice}
+              </li>
+            ))}
+          />
         </div>
-      ))}
+      )}
     </>
   );
 }
@@ -116,29 +120,18 @@ export function Peak({ device }: { device: Device }) {
 export function Remedies({ device, most = 4 }: { device: Device; most?: number }) {
   const fatal = fatalFailure(device);
   const remedies = fatal?.remedies ?? device.summary.remedies;
+  const items = remedies.map(({ advice, frees_bytes }) => (
+    <li key={advice}>
+      <Size bytes={frees_bytes} />
+      <span>{advice}</span>
+    </li>
+  ));
   const title = fatal ? "What would make room" : "What would lower the peak";
   return (
     <section class="remedies" aria-label="Remedies">
       <h3>{title}, by up to</h3>
-      <RemedyList remedies={remedies.slice(0, most)} />
+      <Folded items={items} most={most} />
       {!remedies.length && <p class="faint">The file shows nothing that would free much.</p>}
-      {remedies.length > most && (
-        <details>
-          <summary>{remedies.length - most} more</summary>
-          <RemedyList remedies={remedies.slice(most)} />
-        </details>
-      )}
     </section>
   );
 }
-
-const RemedyList = ({ remedies }: { remedies: Remedy[] }) => (
-  <ol>
-    {remedies.map(({ advice, frees_bytes }) => (
-      <li key={advice}>
-        <Size bytes={frees_bytes} />
-        <span>{advice}</span>
-      </li>
-    ))}
-  </ol>
-);

@@ -4,7 +4,7 @@ import type { Device } from "../data/device";
 import type { Graph, Plan, Run } from "../data/types";
 import { fileName, joined, overhead, size } from "../format";
 import { type Field, Table } from "../Table";
-import { Sentences } from "../widgets";
+import { Folded, Sentences } from "../widgets";
 import { Frontier } from "./Frontier";
 
 const operatorsOf = ([, runs]: Plan["recomputed"][number]) =>
@@ -19,28 +19,31 @@ const RECOMPUTED: Field<Plan["recomputed"][number]>[] = [
   { title: "Extra runs", kind: "code", value: operatorsOf },
 ];
 
-const GRAPHS: Field<Graph>[] = [
-  { title: "Graph", value: (it) => it.name },
-  { title: "From", kind: "code", value: (it) => it.where },
-  {
-    title: "Generated code",
-    kind: "code",
-    value: (it) => it.wrappers[0] ?? null,
-    cell: (it) =>
-      it.wrappers.map((path) => (
-        <div key={path} title={path}>
-          {fileName(path)}
-        </div>
-      )),
-  },
-  {
-    title: "Aliasing and mutation",
-    value: (it) => it.aliasing[0] ?? "",
-    cell: (it) => <Sentences texts={it.aliasing.length ? it.aliasing : ["none"]} />,
-  },
-];
+const GRAPHS_SHOWN = 8;
 
-function PlanPanel({ plan, label }: { plan: Plan; label?: string }) {
+/** "forward at /a/b/model.py:7" without its folders. */
+const shortened = (where: string) => where.replace(/(?<= at ).*/, fileName);
+
+const GraphItem = ({ graph: { name, where, wrappers, aliasing } }: { graph: Graph }) => (
+  <li>
+    <h3 title={where ?? undefined}>{joined([name, where && shortened(where)])}</h3>
+    <Sentences texts={aliasing.length ? aliasing : ["No aliasing or mutation was recorded."]} />
+    {wrappers.length > 0 && (
+      <details>
+        <summary>Generated code</summary>
+        {wrappers.map((path) => (
+          <p key={path} class="code">
+            memfit wrapper {path}
+          </p>
+        ))}
+      </details>
+    )}
+  </li>
+);
+
+function PlanPanel({ plan, graphs, label }: { plan: Plan; graphs: Graph[]; label?: string }) {
+  const told = new Set(graphs.flatMap((graph) => graph.aliasing));
+  const aliasing = plan.aliasing.filter((fact) => !told.has(fact));
   const floor = plan.frontier.at(-1);
   const facts = [
     `${size(plan.unfitted_bytes)} before, ${size(plan.peak_bytes)} after`,
@@ -63,8 +66,8 @@ function PlanPanel({ plan, label }: { plan: Plan; label?: string }) {
           <p>Nothing is recomputed.</p>
         )}
       </div>
-      {plan.aliasing.length > 0 && <h3>Aliasing and mutation</h3>}
-      <Sentences texts={plan.aliasing} />
+      {aliasing.length > 0 && <h3>Aliasing and mutation</h3>}
+      <Sentences texts={aliasing} />
       <Sentences texts={plan.notes.map((note) => `Note: ${note}.`)} />
     </section>
   );
@@ -74,12 +77,17 @@ export function Extras({ device, label }: { device: Device; label?: string }) {
   return (
     <>
       {device.plans.map((plan) => (
-        <PlanPanel key={plan.model} plan={plan} label={label} />
+        <PlanPanel key={plan.model} plan={plan} graphs={device.graphs} label={label} />
       ))}
       {device.graphs.length > 0 && (
         <section class="graphs">
-          <h2>{label ? `${label}: compiled graphs` : "Compiled graphs"}</h2>
-          <Table label="Compiled graphs" fields={GRAPHS} rows={device.graphs} />
+          <h2>
+            {label ? `${label}: compiled graphs` : "Compiled graphs"}, and what they alias or mutate
+          </h2>
+          <Folded
+            most={GRAPHS_SHOWN}
+            items={device.graphs.map((it) => <GraphItem key={it.name} graph={it} />)}
+          />
         </section>
       )}
     </>
