@@ -100,18 +100,35 @@ def opened(browser, page):
     return tab, tab.evaluate("performance.now()") / 1000
 
 
+def redraws(tab, keys):
+    """The milliseconds that each key takes, and the mean CPU time of the page's thread."""
+    session = tab.context.new_cdp_session(tab)
+    session.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+    def busy_ms():
+        metrics = session.send("Performance.getMetrics")["metrics"]
+        return next(1000 * it["value"] for it in metrics if it["name"] == "TaskDuration")
+
+    start_ms, waits_ms = busy_ms(), [tab.evaluate(_TIMED_KEY, key) for key in keys]
+    each_ms = (busy_ms() - start_ms) / len(keys)
+    session.detach()
+    return waits_ms, each_ms
+
+
 def measured(browser, page, rounds):
-    loads, redraws = [], {name: [] for name in _KEYS}
+    loads, results = [], {name: [] for name in _KEYS}
     for _ in range(rounds):
         tab, seconds = opened(browser, page)
         loads.append(seconds)
+        tab.evaluate(_TIMED_KEY, "r")  # Without the reserved line the bands fill the chart.
         for name, keys in _KEYS.items():
-            redraws[name] += [tab.evaluate(_TIMED_KEY, key) for key in keys]
+            results[name].append(redraws(tab, keys))
         tab.close()
     cells = [f"{statistics.median(loads):.1f} s"]
-    return cells + [
-        "{:.0f}, {:.0f} ms".format(*np.percentile(it, (50, 95))) for it in redraws.values()
-    ]
+    for waits_ms, busy_ms in (zip(*own, strict=True) for own in results.values()):
+        median_ms, high_ms = np.percentile(waits_ms, (50, 95))
+        cells.append(f"{median_ms:.0f}, {high_ms:.0f} ({statistics.median(busy_ms):.0f}) ms")
+    return cells
 
 
 def main():
@@ -120,7 +137,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("files", nargs="*", type=Path, help="measure these instead")
     given = parser.parse_args()
-    print("Redraws give the median and the 95th percentile.\n")
+    print("Redraws: the median, the 95th percentile, and in brackets the mean CPU time.\n")
     print(f"| Run | Written in | Page | Usable after | {' | '.join(map(str.capitalize, _KEYS))} |")
     print("|---" * (4 + len(_KEYS)) + "|")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:

@@ -244,6 +244,8 @@ def test_the_bands_add_up_by_category_module_and_line(visit, failed_page):
 
 def test_the_flame_graph_the_search_and_the_sorted_table(visit, failed, failed_page):
     page, recording = visit(failed_page), memfit.load(failed)
+    assert "layers.* " in page.inner_text(".flame")
+    press(page, "layer")
     page.locator(".flame").get_by_role("button", name=re.compile(r"^layers\.2 ")).click()
     press(page, "allocations")
     rows = table(page, "Allocations")

@@ -25,6 +25,8 @@ export function App({ report }: { report: Report }) {
   );
   if (peers) tabs.push({ name: "Side by side", number: COMPARISON });
 
+  const facts = tab === COMPARISON ? "" : factsOf(runs[tab]);
+
   if (error) return <Damage error={error} />;
   return (
     <>
@@ -42,7 +44,9 @@ export function App({ report }: { report: Report }) {
             </button>
           ))}
         </nav>
-        <span class="facts faint">{tab !== COMPARISON && factsOf(runs[tab])}</span>
+        <span class="facts faint" title={facts}>
+          {facts}
+        </span>
         <Theme />
         <Help />
       </header>

@@ -25,7 +25,7 @@ export function size(bytes: number): string {
 }
 
 export const change = (bytes: number) => (bytes > 0 ? "+" : "") + size(bytes);
-export const count = (amount: number) => amount.toLocaleString("en-US");
+export const count = new Intl.NumberFormat("en-US").format;
 export const plural = (amount: number, noun: string) =>
   `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 export const overhead = (ratio: number) => `+${(100 * ratio).toFixed(1)}%`;

@@ -1,7 +1,7 @@
 import { sum } from "d3-array";
 import type { ComponentChild } from "preact";
 import type { Category } from "./data/types";
-import { percent, size, spaced } from "./format";
+import { count, percent, size, spaced } from "./format";
 
 export const Swatch = ({ colour }: { colour: string }) => (
   <span class="swatch" style={{ background: colour }} />
@@ -22,7 +22,7 @@ export const Clipped = ({ text }: { text: string }) => (
 );
 
 export const Size = ({ bytes }: { bytes: number }) => (
-  <data class="size" value={bytes} title={`${bytes.toLocaleString("en-US")} bytes`}>
+  <data class="size" value={bytes} title={`${count(bytes)} bytes`}>
     {size(bytes)}
   </data>
 );

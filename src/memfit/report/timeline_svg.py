@@ -93,12 +93,13 @@ def _lines(timeline: Timeline, moments: Moments, edges: np.ndarray, y: Axis) -> 
         highest = reserved[highest_in_columns(reserved, edges, _COLUMNS)]
         yield f'<path class="reserved" d="M{_LEFT},{y(highest[0])}{_stairs(highest, y)}"/>'
         yield text(_RIGHT - 4, y(highest[-1]) - 5, f"reserved {format_size(highest[-1])}", "end")
+    is_peak_early = edges[moments.of_tick[timeline.peak_tick]] < 0.25  # Its mark needs the room.
     for at, (name, nbytes) in enumerate(ceilings_of(timeline).items()):
         level, is_drawn = y(min(nbytes, y.top)), nbytes <= y.top
         if is_drawn:
             yield f'<path class="budget" d="M{_LEFT},{level} H{_RIGHT}"/>'
         label = f"{name} {format_size(nbytes)}" + " ↑" * (not is_drawn)
-        yield text(_LEFT + 4 + 150 * at, level - 5, label)
+        yield text(_LEFT + 4 + 150 * at + 220 * is_peak_early, level - 5, label)
 
 
 def _marks(timeline: Timeline, moments: Moments, edges: np.ndarray, y: Axis) -> Iterator[str]:

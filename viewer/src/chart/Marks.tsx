@@ -6,6 +6,8 @@ import { type Axis, byteTicks, middleOf, type View } from "./axis";
 import type { Picture } from "./paint";
 import type { Stacking } from "./stacking";
 
+const LABEL_ROOM = 130;
+
 /** A chart's plot, and how moments and bytes map to its pixels. */
 export interface Plot {
   track: Track;
@@ -104,31 +106,33 @@ interface CeilingProps {
 
 function Ceiling({ plot, label, bytes, at }: CeilingProps) {
   const isDrawn = bytes <= plot.picture.topBytes;
+  const isRight = middleOf(plot.axis, plot.track.peak) < 0.5; // Away from the peak's label.
+  const inset = 4 + LABEL_ROOM * at;
   return (
     <g class="ceiling" transform={`translate(0 ${yOf(plot, bytes)})`}>
       {isDrawn && <line x2={plot.width} />}
-      <text class={isDrawn ? "alarm" : ""} x={4 + 150 * at} y={-5}>
+      <text
+        class={isDrawn ? "alarm" : ""}
+        x={isRight ? plot.width - inset : inset}
+        y={-5}
+        text-anchor={isRight ? "end" : "start"}
+      >
         {isDrawn ? label : `${label} ↑`}
       </text>
     </g>
   );
 }
 
-const LABEL_ROOM = 130;
-
 function Peak({ plot }: { plot: Plot }) {
-  const { peak, liveBytes, device } = plot.track;
+  const { peak, liveBytes } = plot.track;
   const x = xOfMoment(plot, peak);
   if (!isInside(plot, x)) return null;
   const y = yOf(plot, liveBytes[peak]);
   const isLeft = x > plot.width - LABEL_ROOM;
-  const isCrowded = Object.values(device.ceilings).some(
-    (bytes, at) => x < 150 * (at + 1) && Math.abs(yOf(plot, bytes) - y) < 14,
-  );
   return (
     <g class="peak" transform={`translate(${x} ${y})`}>
       <path d="M0,-2l-5,-8h10z" />
-      <text x={isLeft ? -9 : 9} y={isCrowded ? 14 : -4} text-anchor={isLeft ? "end" : "start"}>
+      <text x={isLeft ? -9 : 9} y={-5} text-anchor={isLeft ? "end" : "start"}>
         peak
       </text>
     </g>

@@ -6,7 +6,7 @@ import type { View } from "./axis";
 import { type Plot, xOf } from "./Marks";
 
 const LEAST_PHASE_PIXELS = 5;
-const PHASE_LABEL_PIXELS = 66;
+const LETTER_PIXELS = 7;
 const STEP_LABEL_PIXELS = 76;
 const TICK_PIXELS = 130;
 
@@ -32,7 +32,7 @@ export function Phases({ plot }: { plot: Plot }) {
     <div class="strip phases">
       {runs.map(({ phase, left, right }) => (
         <span key={left} class={phase} title={phase} style={placed(left, right)}>
-          {right - left > PHASE_LABEL_PIXELS && phase}
+          {right - left > LETTER_PIXELS * phase.length && phase}
         </span>
       ))}
     </div>

@@ -26,6 +26,7 @@ interface Props {
 function nestingsOf({ tables }: Track): Nesting[] {
   const all: [Nesting, unknown][] = [
     ["module", tables.by_module.names.length],
+    ["layer", tables.sites.some((site) => site.pattern !== site.module)],
     ["stack", true],
     ["full stack", tables.frames.some((frame) => frame.is_plumbing)],
   ];

@@ -5,7 +5,8 @@ import type { Track } from "../data/track";
 import type { Frame } from "../data/types";
 import { fileName, joined, spaced } from "../format";
 
-export type Nesting = "module" | "stack" | "full stack";
+/** By module, layers that differ only in their number are one. By layer they are apart. */
+export type Nesting = "module" | "layer" | "stack" | "full stack";
 
 interface Name {
   label: string;
@@ -32,10 +33,12 @@ function frameName(frame: Frame): Name {
 
 function pathOf(track: Track, { site, owner, category }: Part, nesting: Nesting): Name[] {
   const leaf = plain(site.operator ?? site.node ?? spaced(category.key));
-  if (nesting === "module") {
-    const path = owner.module?.split(".") ?? ["(no module)"];
+  if (nesting === "module" || nesting === "layer") {
+    const path = (nesting === "module" ? owner.pattern : owner.module)?.split(".") ?? [
+      "(no module)",
+    ];
     const names = path.map((own, at) => ({
-      label: at && /^\d+$/.test(own) ? `${path[at - 1]}.${own}` : own,
+      label: at && /^(\d+|\*)$/.test(own) ? `${path[at - 1]}.${own}` : own,
       detail: path.slice(0, at + 1).join("."),
     }));
     return [...names, leaf];

@@ -33,7 +33,7 @@ const GraphItem = ({ graph: { name, where, wrappers, aliasing } }: { graph: Grap
         <summary>Generated code</summary>
         {wrappers.map((path) => (
           <p key={path} class="code">
-            memfit wrapper {path}
+            {path}
           </p>
         ))}
       </details>

@@ -21,12 +21,13 @@ const SOURCES = {
 
 export const factsOf = ({ summary }: Run) =>
   joined([
-    summary.command || SOURCES[summary.source],
+    SOURCES[summary.source],
     summary.steps && plural(summary.steps, "step"),
     summary.seconds && duration(Math.round(summary.seconds * 1e6)),
     summary.rank !== null && `rank ${summary.rank}`,
     summary.torch_version && `torch ${summary.torch_version}`,
     summary.ended_by && `ended by ${summary.ended_by}`,
+    !summary.command?.includes("ipykernel_launcher") && summary.command,
   ]);
 
 /** A device's track once it is unpacked, and what is chosen in it. */
