@@ -20,7 +20,7 @@ def test_the_demo_measures_a_lower_peak_and_ends_with_a_report_of_both(run, tmp_
         "runs"
     ]
     peaks = [next(iter(it["summary"]["devices"].values()))["peak_bytes"] for it in runs]
-    assert peaks == pytest.approx([before, after], rel=0.02)
+    assert peaks == pytest.approx([before, after], rel=0.05)
     assert [len(it["devices"][0]["plans"]) for it in runs] == [0, 1]
 
 

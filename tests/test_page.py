@@ -2,15 +2,17 @@
 
 import pickle
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from playwright.sync_api import expect
 from support import pages, samples, snapshots
 from support.logs import MIB, SPIKE_BYTES, Script, spiky
 from support.pages import number_in, pixels, press, table, written
-from support.recorded import ROWS, WIDTH, Net, batch, cpu, train
+from support.recorded import ROWS, WIDTH, cpu
 
 import memfit
 from memfit.report.comparison import compare
@@ -35,12 +37,12 @@ def visit(browser):
 
 @pytest.fixture(scope="module")
 def failed(tmp_path_factory):
-    """A real loop that leaks, and then runs out after its peak."""
-    file, model, kept = tmp_path_factory.mktemp("failed") / "run.memfit", Net(), []
-    optimizer = torch.optim.AdamW(model.parameters())
-    with pytest.raises(torch.OutOfMemoryError), memfit.record(file, limit="1GiB"):  # noqa: PT012
-        train(model, optimizer, 5, after=lambda x, out, loss: kept.append(out.detach()))
-        model(batch()).repeat(2**14, 1)
+    """In a process of its own, which holds nothing that other tests have left."""
+    file = tmp_path_factory.mktemp("failed") / "run.memfit"
+    options = ["-o", file, "--limit", "1GiB", "--device", "cpu", "-m", "support.failing"]
+    command = [sys.executable, "-m", "memfit", "run", *options]
+    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert "OutOfMemoryError" in done.stderr
     return file
 
 
