@@ -5,6 +5,8 @@ import re
 import pytest
 from support.pages import unpacked
 
+import memfit
+from memfit.cli import demo
 from memfit.sizes import parse_size
 
 
@@ -22,6 +24,12 @@ def test_the_demo_measures_a_lower_peak_and_ends_with_a_report_of_both(run, tmp_
     peaks = [next(iter(it["summary"]["devices"].values()))["peak_bytes"] for it in runs]
     assert peaks == pytest.approx([before, after], rel=0.05)
     assert [len(it["devices"][0]["plans"]) for it in runs] == [0, 1]
+
+
+def test_the_demo_goes_on_where_it_cannot_record(capsys):
+    with memfit.record():
+        assert demo._recorded(pytest.fail) is None
+    assert "there will be no report. A recording is already" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

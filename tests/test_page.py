@@ -328,6 +328,29 @@ def test_two_runs_stand_side_by_side_to_one_scale_with_the_changes_of_diff(visit
     assert alive_bytes(page) == before
 
 
+def test_two_runs_list_the_tensors_that_live_longer(visit, tmp_path):
+    def recorded(last_line):
+        script = Script()
+        for _ in range(3):
+            script.add(Kind.FORWARD)
+            held = script.allocate(8 * MIB, line=1, phase="forward")
+            for line in range(2, 12):
+                script.free(script.allocate(MIB, line=line, phase="forward"))
+                if line == last_line:
+                    script.free(held)
+        return script.save(tmp_path / f"until{last_line}")
+
+    files = recorded(2), recorded(11)
+    [longer] = compare(*map(timeline_of, files))["live_longer"]
+    [row] = table(visit(written(*files)), "Tensors that live longer")
+    assert (row["Size"], row["Line"], row["Until"]) == (
+        8 * MIB,
+        "model.py:1",
+        longer["after_until"],
+    )
+    assert row["After"] == f"{longer['after_share']:.0%} of a step"
+
+
 def test_the_files_of_ranks_are_one_run_that_opens_on_the_rank_that_failed(visit, tmp_path):
     files = []
     for rank, size in enumerate((30, 20)):

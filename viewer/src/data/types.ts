@@ -7,6 +7,18 @@ export interface Report {
   runs: Run[];
   /** From the bottom of a stack. */
   categories: Category[];
+  /** From the first run that has a device to the second. */
+  live_longer: Longer[];
+}
+
+export interface Longer extends Omit<Place, "step"> {
+  bytes: number;
+  tensors: number;
+  shape: string | null;
+  /** Of a step. */
+  before_share: number;
+  after_share: number;
+  after_until: string;
 }
 
 export interface Category {

@@ -1,7 +1,7 @@
 import { useMemo, useState } from "preact/hooks";
 import type { Device } from "../data/device";
-import type { Category, Grouping } from "../data/types";
-import { change, percent } from "../format";
+import type { Category, Grouping, Longer } from "../data/types";
+import { change, percent, share } from "../format";
 import { type Field, Table } from "../Table";
 import { CategoryName, Choice, Size } from "../widgets";
 
@@ -74,3 +74,44 @@ export function Changes({ pair, roles }: { pair: Device[]; roles: string[] }) {
     </section>
   );
 }
+
+const lifeField = (title: string, value: (it: Longer) => number): Field<Longer> => ({
+  title,
+  kind: "number",
+  value,
+  cell: (it) => (value(it) ? `${share(value(it), 1)} of a step` : "not made"),
+});
+
+const LONGER: Field<Longer>[] = [
+  {
+    title: "Size",
+    kind: "number",
+    value: (it) => it.bytes,
+    cell: (it) => <Size bytes={it.bytes} />,
+  },
+  { title: "Count", kind: "number", value: (it) => it.tensors },
+  { title: "Shape", kind: "code", value: (it) => it.shape },
+  lifeField("Before", (it) => it.before_share),
+  lifeField("After", (it) => it.after_share),
+  { title: "Module", kind: "name", value: (it) => it.module },
+  { title: "Operator", kind: "name", value: (it) => it.operator },
+  { title: "Line", kind: "code", value: (it) => it.where },
+  {
+    title: "Until",
+    kind: "wide",
+    value: (it) => it.after_until,
+    cell: (it) => (
+      <span class="line" title={it.after_until}>
+        {it.after_until}
+      </span>
+    ),
+  },
+];
+
+export const LivingLonger = ({ rows }: { rows: Longer[] }) =>
+  rows.length > 0 && (
+    <section class="changes">
+      <h2>Tensors that live longer</h2>
+      <Table label="Tensors that live longer" fields={LONGER} rows={rows} pageRows={5} />
+    </section>
+  );

@@ -4,10 +4,11 @@ import { useState } from "preact/hooks";
 import { OptionsBar, topBytesOf, useOptions } from "../chart/options";
 import type { Device } from "../data/device";
 import type { Selection } from "../data/track";
+import type { Longer } from "../data/types";
 import { joined, share, size } from "../format";
 import { Inspector } from "../moment/Inspector";
 import { Alarms, PeakLine, Remedies } from "./Answer";
-import { Changes } from "./Changes";
+import { Changes, LivingLonger } from "./Changes";
 import { Extras, Notes } from "./Extras";
 import { useSelection } from "./RunView";
 import { HINT, Timeline, Unpacking } from "./Timeline";
@@ -27,7 +28,14 @@ function headline([before, after]: Device[]): string {
   return `The peak ${now < old ? "falls" : "rises"} from ${size(old)} to ${size(now)}`;
 }
 
-export function Comparison({ devices, first }: { devices: Device[]; first: Device[] }) {
+interface Props {
+  devices: Device[];
+  first: Device[];
+  /** Of the first pair. */
+  longer: Longer[];
+}
+
+export function Comparison({ devices, first, longer }: Props) {
   const [pair, setPair] = useState(first);
   const roles = rolesOf(pair);
   const [active, setActive] = useState(1);
@@ -87,6 +95,7 @@ export function Comparison({ devices, first }: { devices: Device[]; first: Devic
       <div class="sides">{halves}</div>
       <p class="hint">{HINT}</p>
       <Changes pair={pair} roles={roles} />
+      {pair.every((it, at) => it === first[at]) && <LivingLonger rows={longer} />}
       {inspected && (
         <Inspector key={pair[active].id} track={inspected} label={roles[active]} {...inspecting} />
       )}

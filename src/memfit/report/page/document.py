@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
+from memfit.report.comparison import compare
 from memfit.report.page.packing import packed
 from memfit.report.page.sources import Sources
 from memfit.report.page.track import track_of
@@ -59,7 +60,8 @@ def page_of(runs: Sequence[Run], redact: bool = False) -> str:
         {"number": int(category), "key": category.key, "colour": colour}
         for category, colour in CATEGORY_COLOURS.items()
     ]
-    blocks = {"report": packed({"runs": described, "categories": categories}, {})}
+    report = {"runs": described, "categories": categories, "live_longer": shown(_longer(runs))}
+    blocks = {"report": packed(report, {})}
     for run_number, run in enumerate(runs):
         for number, timeline in enumerate(run.timelines):
             tables, columns = track_of(timeline, line_of)
@@ -89,6 +91,12 @@ def _run(run: Run) -> Json:
         "devices": list(map(_device, run.timelines)),
         "foremost": run.foremost and run.timelines.index(run.foremost),
     }
+
+
+def _longer(runs: Sequence[Run]) -> list[Json]:
+    """For the pair that the page opens on. The changes in the peak it works out for any pair."""
+    pair = [run.foremost for run in runs if run.foremost][:2]
+    return compare(*pair)["live_longer"] if len(pair) == 2 else []
 
 
 def _device(timeline: Timeline) -> Json:
