@@ -1,13 +1,17 @@
 /** What is drawn over the stacked bands: scale, ceilings, the peak, failures and the cursor. */
 
-import type { Track } from "../data/track";
+import type { Selection, Track } from "../data/track";
 import { size } from "../format";
 import { type Axis, byteTicks, middleOf, type View } from "./axis";
 import type { Picture } from "./paint";
+import type { Stacking } from "./stacking";
+
+const LABEL_ROOM = 130;
 
 /** A chart's plot, and how moments and bytes map to its pixels. */
 export interface Plot {
   track: Track;
+  stacking: Stacking;
   axis: Axis;
   view: View;
   picture: Picture;
@@ -37,30 +41,48 @@ export const Grid = ({ plot }: { plot: Plot }) => (
 
 interface Props {
   plot: Plot;
-  moment: number;
+  selection: Selection;
   showsReserved: boolean;
 }
 
-export function Marks({ plot, moment, showsReserved }: Props) {
-  const { track } = plot;
+export function Marks({ plot, selection, showsReserved }: Props) {
+  const { device } = plot.track;
+  const isWhole = plot.stacking.alone === undefined;
+  const ceilings = Object.entries(device.ceilings).map(([name, bytes], at) => (
+    <Ceiling key={name} plot={plot} label={`${name} ${size(bytes)}`} bytes={bytes} at={at} />
+  ));
   return (
     <svg aria-hidden="true">
-      {showsReserved && <Reserved plot={plot} />}
-      {Object.entries(track.device.ceilings).map(([name, bytes], at) => (
-        <Ceiling key={name} plot={plot} label={`${name} ${size(bytes)}`} bytes={bytes} at={at} />
-      ))}
-      <Cursor plot={plot} moment={moment} />
+      {isWhole && showsReserved && <Reserved plot={plot} />}
+      {isWhole && ceilings}
+      {selection.row !== undefined && <Lifetime plot={plot} row={selection.row} />}
+      <Cursor plot={plot} moment={selection.moment} />
       <Failures plot={plot} />
-      {track.device.summary.has_history && <Peak plot={plot} />}
+      {isWhole && <Peak plot={plot} />}
     </svg>
   );
+}
+
+/** Under the chart, so that it shows for an allocation of any size. */
+function Lifetime({ plot, row }: { plot: Plot; row: number }) {
+  const { birth, lifetime } = plot.track.columns;
+  const [left, right] = [birth[row], birth[row] + lifetime[row]].map((moment) =>
+    Math.min(Math.max(xOf(plot, plot.axis.positionOf(moment)), 0), plot.width),
+  );
+  return <path class="lifetime" d={`M${left},${plot.height}H${right}`} />;
 }
 
 /** It is a frame around the moment, since a line on it would hide a spike. */
 function Cursor({ plot, moment }: { plot: Plot; moment: number }) {
   const x = xOfMoment(plot, moment);
   if (!isInside(plot, x)) return null;
-  return <rect class="cursor" x={Math.round(x) - 3.5} width={7} height={plot.height} rx={2} />;
+  const y = yOf(plot, plot.stacking.curve.values[moment]) - 2;
+  return (
+    <g class="cursor" transform={`translate(${Math.round(x)} 0)`}>
+      <line y2={y} />
+      <rect x={-3.5} y={y} width={7} height={plot.height - y} rx={2} />
+    </g>
+  );
 }
 
 function Reserved({ plot }: { plot: Plot }) {
@@ -84,31 +106,33 @@ interface CeilingProps {
 
 function Ceiling({ plot, label, bytes, at }: CeilingProps) {
   const isDrawn = bytes <= plot.picture.topBytes;
+  const isRight = middleOf(plot.axis, plot.track.peak) < 0.5; // Away from the peak's label.
+  const inset = 4 + LABEL_ROOM * at;
   return (
     <g class="ceiling" transform={`translate(0 ${yOf(plot, bytes)})`}>
       {isDrawn && <line x2={plot.width} />}
-      <text class={isDrawn ? "alarm" : ""} x={4 + 150 * at} y={-5}>
+      <text
+        class={isDrawn ? "alarm" : ""}
+        x={isRight ? plot.width - inset : inset}
+        y={-5}
+        text-anchor={isRight ? "end" : "start"}
+      >
         {isDrawn ? label : `${label} ↑`}
       </text>
     </g>
   );
 }
 
-const LABEL_ROOM = 130;
-
 function Peak({ plot }: { plot: Plot }) {
-  const { peak, liveBytes, device } = plot.track;
+  const { peak, liveBytes } = plot.track;
   const x = xOfMoment(plot, peak);
   if (!isInside(plot, x)) return null;
   const y = yOf(plot, liveBytes[peak]);
   const isLeft = x > plot.width - LABEL_ROOM;
-  const isCrowded = Object.values(device.ceilings).some(
-    (bytes, at) => x < 150 * (at + 1) && Math.abs(yOf(plot, bytes) - y) < 14,
-  );
   return (
     <g class="peak" transform={`translate(${x} ${y})`}>
       <path d="M0,-2l-5,-8h10z" />
-      <text x={isLeft ? -9 : 9} y={isCrowded ? 14 : -4} text-anchor={isLeft ? "end" : "start"}>
+      <text x={isLeft ? -9 : 9} y={-5} text-anchor={isLeft ? "end" : "start"}>
         peak
       </text>
     </g>
@@ -131,7 +155,9 @@ function Failures({ plot }: { plot: Plot }) {
       isInside(plot, x) && (
         <g key={at} class="failure" transform={`translate(${x} 0)`}>
           <path class="stem" d={`M0,${plot.height}V-4`} />
-          <path class="request" d={`M0,${yOf(plot, live_bytes)}V${top}`} />
+          {plot.stacking.alone === undefined && (
+            <path class="request" d={`M0,${yOf(plot, live_bytes)}V${top}`} />
+          )}
           <path d="M-4,-15l8,8m0,-8l-8,8" />
         </g>
       )

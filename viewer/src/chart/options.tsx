@@ -15,10 +15,11 @@ export interface Options {
 }
 
 export const useOptions = () =>
-  useState<Options>({ grouping: "category", axisName: "events", showsReserved: true });
+  useState<Options>({ grouping: "category", axisName: "traffic", showsReserved: true });
 
 /** A ceiling further above the memory than this would flatten the chart, and is only named. */
-const HEADROOM = 1.5;
+const FARTHEST = 1.5;
+export const HEADROOM = 1.06;
 
 /** What the top of the devices' charts stands for. */
 export function topBytesOf(devices: Device[], { showsReserved }: Options): number {
@@ -29,7 +30,9 @@ export function topBytesOf(devices: Device[], { showsReserved }: Options): numbe
   const wanted = summaries.flatMap(({ ooms }) =>
     ooms.slice(-1).map((it) => it.live_bytes + it.requested_bytes),
   );
-  return 1.06 * Math.max(most, ...[...ceilings, ...wanted].filter((it) => it <= HEADROOM * most));
+  return (
+    HEADROOM * Math.max(most, ...[...ceilings, ...wanted].filter((it) => it <= FARTHEST * most))
+  );
 }
 
 interface Props {
@@ -42,7 +45,7 @@ export function OptionsBar({ tracks, options, onChange }: Props) {
   const set = (changed: Partial<Options>) => onChange({ ...options, ...changed });
   const groupings = [...new Set(tracks.flatMap(groupingsOf))];
   const grouping = groupings.includes(options.grouping) ? options.grouping : "category";
-  const axes: AxisName[] = tracks.some((it) => it.hasTimes) ? ["events", "time"] : ["events"];
+  const axes: AxisName[] = tracks.some((it) => it.hasTimes) ? ["traffic", "time"] : ["traffic"];
   const after = <T,>(all: T[], it: T) => all[(all.indexOf(it) + 1) % all.length];
   const toggleReserved = () => set({ showsReserved: !options.showsReserved });
   useKeys({

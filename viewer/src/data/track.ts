@@ -1,4 +1,5 @@
 import { bisectLeft, bisectRight } from "d3-array";
+import { Curve, highest } from "./curve";
 import { type Device, fatalFailure } from "./device";
 import type { Category, Columns, Frame, Place, Site, Tables } from "./types";
 import { unpack } from "./unpack";
@@ -9,6 +10,12 @@ export interface Origin {
   site: Site;
   /** The site whose module they belong to. */
   owner: Site;
+}
+
+/** A moment, and perhaps one allocation that is alive then. */
+export interface Selection {
+  moment: number;
+  row?: number;
 }
 
 /** Births and deaths in order. Those of moment m run from `starts[m]` to `starts[m + 1]`. */
@@ -23,6 +30,7 @@ export class Track {
   readonly moments: number;
   readonly origins: Origin[];
   readonly changes: Changes;
+  readonly live: Curve;
   readonly liveBytes: Float64Array;
   readonly peak: number;
 
@@ -39,8 +47,9 @@ export class Track {
       owner: tables.sites[columns.origin_owner[at]],
     }));
     this.changes = changesOf(columns, this.moments);
-    this.liveBytes = totalsOf(this.changes, this.moments);
-    this.peak = highest(this.liveBytes, 0, this.moments);
+    this.live = this.curveOf(() => true);
+    this.liveBytes = this.live.values;
+    this.peak = this.live.highestIn(0, this.moments);
   }
 
   /** The moment that the page opens on. */
@@ -50,6 +59,18 @@ export class Track {
 
   get hasTimes(): boolean {
     return this.columns.time_us[this.moments - 1] > 0;
+  }
+
+  /** The bytes of some origins at each moment. */
+  curveOf(isCounted: (origin: number) => boolean): Curve {
+    const { starts, bytes, origins } = this.changes;
+    const weights = Uint8Array.from(this.origins, (_, origin) => Number(isCounted(origin)));
+    const totals = new Float64Array(this.moments);
+    for (let moment = 0, at = 0, total = 0; moment < totals.length; moment++) {
+      for (; at < starts[moment + 1]; at++) total += bytes[at] * weights[origins[at]];
+      totals[moment] = total;
+    }
+    return new Curve(totals);
   }
 
   aliveAt(moment: number): number[] {
@@ -107,18 +128,6 @@ export class Track {
   }
 }
 
-/** The index of the first highest value in a range that is not empty. */
-export function highest(values: Float64Array, start: number, stop: number): number {
-  let best = start;
-  for (let at = start + 1, most = values[start]; at < stop; at++) {
-    if (values[at] > most) {
-      most = values[at];
-      best = at;
-    }
-  }
-  return best;
-}
-
 function changesOf({ birth, lifetime, nbytes, origin }: Columns, moments: number): Changes {
   // A counting sort. What never dies does so at the moment after the last.
   const starts = new Uint32Array(moments + 2);
@@ -137,15 +146,6 @@ function changesOf({ birth, lifetime, nbytes, origin }: Columns, moments: number
     origins[born] = origins[freed] = origin[row];
   }
   return { starts, bytes, origins };
-}
-
-function totalsOf({ starts, bytes }: Changes, moments: number): Float64Array {
-  const totals = new Float64Array(moments);
-  for (let moment = 0, at = 0, total = 0; moment < moments; moment++) {
-    for (; at < starts[moment + 1]; at++) total += bytes[at];
-    totals[moment] = total;
-  }
-  return totals;
 }
 
 const TRACKS_KEPT = 4;

@@ -1,10 +1,9 @@
 /** What was alive at one moment. The search narrows the flame graph, and both narrow the table. */
 
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
-import type { Selection } from "../chart/Chart";
 import { momentName } from "../chart/Legend";
 import { bytesOf, countOf, type Owner, ownersOf, type Part, partsAt } from "../data/owners";
-import type { Track } from "../data/track";
+import type { Selection, Track } from "../data/track";
 import { duration, joined, plural, size, spaced, what, when } from "../format";
 import { useKeys } from "../hooks";
 import { Table } from "../Table";
@@ -27,6 +26,7 @@ interface Props {
 function nestingsOf({ tables }: Track): Nesting[] {
   const all: [Nesting, unknown][] = [
     ["module", tables.by_module.names.length],
+    ["layer", tables.sites.some((site) => site.pattern !== site.module)],
     ["stack", true],
     ["full stack", tables.frames.some((frame) => frame.is_plumbing)],
   ];

@@ -1,8 +1,7 @@
 import { useMemo, useState } from "preact/hooks";
-import type { Selection } from "../chart/Chart";
 import { OptionsBar, topBytesOf, useOptions } from "../chart/options";
 import type { Device } from "../data/device";
-import type { Track } from "../data/track";
+import type { Selection, Track } from "../data/track";
 import type { Run } from "../data/types";
 import { duration, joined, plural } from "../format";
 import { useTrack } from "../hooks";
@@ -22,12 +21,13 @@ const SOURCES = {
 
 export const factsOf = ({ summary }: Run) =>
   joined([
-    summary.command || SOURCES[summary.source],
+    SOURCES[summary.source],
     summary.steps && plural(summary.steps, "step"),
     summary.seconds && duration(Math.round(summary.seconds * 1e6)),
     summary.rank !== null && `rank ${summary.rank}`,
     summary.torch_version && `torch ${summary.torch_version}`,
     summary.ended_by && `ended by ${summary.ended_by}`,
+    !summary.command?.includes("ipykernel_launcher") && summary.command,
   ]);
 
 /** A device's track once it is unpacked, and what is chosen in it. */
@@ -66,13 +66,13 @@ function DeviceView({ device }: { device: Device }) {
   return (
     <>
       <Alarms device={device} onShow={showFailure} />
-      <section class="answer">
-        <div class="halves">
+      <div class="halves">
+        <div>
           <Peak device={device} />
-          <Remedies device={device} />
+          <Notes run={device.run} />
         </div>
-        <Notes run={device.run} />
-      </section>
+        <Remedies device={device} />
+      </div>
       {!track && <Unpacking />}
       {track && (
         <section class="timeline" aria-label="Timeline">
