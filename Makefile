@@ -1,15 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
+TORCH ?= 2.16.0
+OTHER := .venv-$(TORCH)
+PYTEST := pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 NODE_READY := viewer/node_modules/installed
 
-.PHONY: demo test lint lint-viewer viewer sweep bench packages
+.PHONY: demo test test-torch lint lint-viewer viewer sweep architectures bench packages
 
 demo: $(READY)
 	$(BIN)/memfit demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/$(PYTEST)
+
+# The same tests with another PyTorch, as in `make test-torch TORCH=2.11.0`.
+test-torch: $(OTHER)/installed
+	$(OTHER)/bin/$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -29,6 +36,11 @@ viewer: $(NODE_READY)
 sweep: $(READY)
 	MEMFIT_SEEDS=240 $(BIN)/pytest tests/test_random_models.py tests/test_bad_files.py
 
+# Models from Transformers, timm and Diffusers. timm needs the torchvision that goes with TORCH.
+architectures: $(OTHER)/installed
+	$(OTHER)/bin/pip install --quiet torch==$(TORCH) timm diffusers
+	$(OTHER)/bin/python benchmarks/architectures.py
+
 # GRAPHS names a folder of published planning problems.
 bench: $(READY)
 	$(BIN)/python benchmarks/fit.py --svg docs/frontiers.svg
@@ -45,6 +57,12 @@ $(READY): requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements.txt
 	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+$(OTHER)/installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv $(OTHER)
+	grep -v '^torch==' requirements.txt | $(OTHER)/bin/pip install --quiet torch==$(TORCH) --requirement /dev/stdin
+	$(OTHER)/bin/pip install --quiet --no-deps --editable .
 	touch $@
 
 $(NODE_READY): viewer/package.json viewer/package-lock.json

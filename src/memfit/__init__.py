@@ -3,19 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from memfit.errors import BudgetError, BudgetWarning
+from memfit.errors import BudgetError, BudgetWarning, MismatchError
 
 if TYPE_CHECKING:
     from memfit.recorder.api import record
     from memfit.recording import Recording, load
     from memfit.report.plan import Plan
     from memfit.runtime.api import fit, plan_of, unfit
+    from memfit.runtime.comparison import check
 
 __all__ = [
     "BudgetError",
     "BudgetWarning",
+    "MismatchError",
     "Plan",
     "Recording",
+    "check",
     "fit",
     "load",
     "plan_of",
@@ -24,6 +27,7 @@ __all__ = [
 ]
 _HOMES = {
     "Plan": "report.plan",
+    "check": "runtime.comparison",
     "record": "recorder.api",
     "Recording": "recording",
     "load": "recording",
@@ -34,7 +38,13 @@ def __getattr__(name: str) -> Any:
     """Imports PyTorch only once something needs it."""
     if name not in __all__:
         raise AttributeError(f"module 'memfit' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"memfit.{_HOMES.get(name, 'runtime.api')}"), name)
+    home = f"memfit.{_HOMES.get(name, 'runtime.api')}"
+    if not home.startswith("memfit.runtime"):
+        return getattr(importlib.import_module(home), name)
+    from memfit._torch.version import private_names
+
+    with private_names():
+        return getattr(importlib.import_module(home), name)
 
 
 def load_ipython_extension(shell: Any) -> None:

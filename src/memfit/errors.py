@@ -23,6 +23,10 @@ class BudgetWarning(UserWarning):
     """The budget leaves something out, or could not be kept."""
 
 
+class MismatchError(AssertionError):
+    """`memfit.check` found that a fitted step differs from the plain one."""
+
+
 class UsageError(Exception):
     """The command was given something that it cannot use."""
 

@@ -3,8 +3,9 @@
 import contextlib
 import ctypes
 import gc
+import hashlib
+import os
 import subprocess
-import tempfile
 from pathlib import Path
 
 import torch
@@ -15,13 +16,18 @@ class _Counters(ctypes.Structure):
 
 
 def compiled(source):
-    torch_folder = Path(torch.__file__).parent
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder) / f"{source}.so"
-        command = ["c++", "-std=c++20", "-O1", "-fPIC", "-shared", "-o", library]
-        command += [Path(__file__).with_name(source), f"-I{torch_folder / 'include'}"]
-        subprocess.run([*command, f"-L{torch_folder / 'lib'}", "-lc10"], check=True)
-        return ctypes.CDLL(str(library))
+    """Built once for all the processes of a run of the tests."""
+    file, torch_folder = Path(__file__).with_name(source), Path(torch.__file__).parent
+    key = hashlib.sha256(file.read_bytes() + f"{torch_folder} {torch.__version__}".encode())
+    library = Path(__file__).with_name("__pycache__") / f"{key.hexdigest()[:16]}.so"
+    if not library.exists():
+        library.parent.mkdir(exist_ok=True)
+        draft = library.with_suffix(f".{os.getpid()}")
+        command = ["c++", "-std=c++20", "-O1", "-fPIC", "-shared", "-o", draft, file]
+        command += [f"-I{torch_folder / 'include'}", f"-L{torch_folder / 'lib'}", "-lc10"]
+        subprocess.run(command, check=True)
+        draft.replace(library)
+    return ctypes.CDLL(str(library))
 
 
 def _start():

@@ -1,7 +1,6 @@
 """`memfit demo`: measures a real architecture, fits it, measures again, and reports both."""
 
 import importlib.util
-import re
 import statistics
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from memfit.cli.files import bad_input
+from memfit.cli.options import budget_in
 from memfit.cli.report import read_runs, write_report
 from memfit.errors import CannotRecordError, UsageError
 from memfit.files import check_writable
@@ -51,10 +51,8 @@ def demo(
 
     model, optimizer, batch = _llama()
     device = batch["input_ids"].device
-    given: str | float | None = (
-        float(budget) if budget and re.fullmatch(r"\d*\.\d+", budget) else budget
-    )
     with bad_input():
+        given = None if budget is None else budget_in(budget)
         plot = svg_file(out)
         page = plot.with_name("memfit-report.html")
         memfit.fit(model, given, optimizer=optimizer, backend=backend)

@@ -1,10 +1,15 @@
 """Arguments that several verbs take."""
 
+import enum
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from memfit.sizes import parse_size
+
+Backend = enum.StrEnum("Backend", ["eager", "inductor"])
 File = Annotated[
     Path,
     typer.Argument(
@@ -17,3 +22,12 @@ DeviceName = Annotated[
     str | None,
     typer.Option("--device", help="As `memfit show` names it.", show_default="the fullest GPU"),
 ]
+
+
+def budget_in(text: str) -> float | str:
+    """Checked without PyTorch, which a program that is to be run must be the first to import."""
+    if re.fullmatch(r"\d*\.\d+", text) and float(text) <= 1:
+        return float(text)
+    if text.lower() != "auto" and not parse_size(text):
+        raise ValueError(f"A budget of {text!r} is no memory at all.")
+    return text

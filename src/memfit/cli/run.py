@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from memfit.cli.files import bad_input
+from memfit.cli.options import Backend, budget_in
 
 
 def run(
@@ -21,6 +22,13 @@ def run(
     limit: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Make the device this small, as in 8GiB.")
     ] = None,
+    budget: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="Fit each model that it trains: a size, a ratio or auto."
+        ),
+    ] = None,
+    backend: Annotated[Backend, typer.Option(help="For --budget.")] = Backend.eager,
     device: Annotated[
         str | None,
         typer.Option(help="The device to limit.", show_default="cuda if there is one, else cpu"),
@@ -33,5 +41,8 @@ def run(
     name = program[0].rpartition(".")[2] if is_module else Path(program[0]).resolve().stem
     path = out or Path(f"{name}.memfit")
     with bad_input():
-        launch = Launch(program, is_module, lambda: record(path, limit=limit, device=device))
+        fitting = None if budget is None else (budget_in(budget), backend.value)
+        launch = Launch(
+            program, is_module, lambda: record(path, limit=limit, device=device), fitting
+        )
     context.obj.append(launch)

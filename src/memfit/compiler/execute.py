@@ -107,6 +107,8 @@ def resolve(ref: Ref, whole: torch.Tensor) -> torch.Tensor:
 def as_traced(tensor: Any, value: Value) -> Any:
     """Views are taken by traced strides, so a kernel that chose others must be overruled."""
     layout = value.layout
+    if tensor is not None and not layout.shape and tensor.untyped_storage().nbytes() > value.nbytes:
+        return tensor.clone()  # Some losses leave their mean at the start of all their terms.
     if tensor is None or tensor.stride() == layout.stride or tensor.shape != layout.shape:
         return tensor
     if layout.same_strides(tensor.stride()):

@@ -57,6 +57,10 @@ class Joint:
         return frozenset([*self.inputs.values(), *self.constants])
 
     @functools.cached_property
+    def total_bytes(self) -> int:
+        return sum(value.nbytes for value in self.values)
+
+    @functools.cached_property
     def result_values(self) -> frozenset[int]:
         return frozenset(ref.value for ref in self.result_refs if isinstance(ref, Ref))
 

@@ -1,6 +1,6 @@
 """The trade between peak memory and extra time, for one graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +32,11 @@ class Frontier:
         self.graph, self._solver = graph, solver
         self._tables = tables_of(graph)
         self._own = measured(self._tables, np.arange(len(graph.operators)))
+        self.lender: Callable[[Frontier], Frontier | None] | None = None
+        """Gives one for the same operators at other sizes, whose schedules then serve here."""
+        self.on_search: Callable[[Frontier], None] | None = None
         self._found: Pareto | None = None
+        self._is_borrowed = False
         self._bound = -1, 0.0
         self._verified: dict[Point, Schedule] = {}
 
@@ -73,19 +77,36 @@ class Frontier:
             found.add(it)
             self._settle(found)
 
+    def search_itself(self) -> bool:
+        """False if it has already."""
+        was_borrowed, self._is_borrowed, self.lender = self._is_borrowed, False, None
+        if was_borrowed:
+            self._found, self._verified = None, {}
+        return was_borrowed
+
     def _solved(self, progress: Progress | None) -> Pareto:
+        g = self._tables
+        if self._found is None and self.lender and (other := self.lender(self)):
+            self._found = self._measured([it.order for it in other._solved(None).by_falling_peak()])
+            self._found.add(self._own)
+            self._is_borrowed = True
+            self._settle(self._found)
         if self._found is None:
-            g = self._tables
             path = cache.path_for(g, self._solver)
             orders = cache.read(path) if self.graph.operators else [self._own.order]
             if orders is None:
                 self._found = Pareto(self._solve(progress))
                 cache.write(path, self._found.by_falling_peak())
             else:
-                d = draft.new_draft(g, max(map(len, orders)))
-                self._found = Pareto(measured(g, order, d) for order in orders)
+                self._found = self._measured(orders)
             self._settle(self._found)
+            if self.on_search:
+                self.on_search(self)
         return self._found
+
+    def _measured(self, orders: Sequence[np.ndarray]) -> Pareto:
+        d = draft.new_draft(self._tables, max(map(len, orders)))
+        return Pareto(measured(self._tables, order, d) for order in orders)
 
     def _settle(self, found: Pareto) -> None:
         """Tidying may lower a peak, and the floor must be the peak of its schedule."""

@@ -51,7 +51,7 @@ class Recorder:
     def __init__(
         self, path: str | os.PathLike[str] | None, limit: int | str | None, device: object
     ) -> None:
-        self._limit_bytes = _checked_limit(limit)
+        self._limit_bytes = checked_limit(limit)
         self._device = None if device is None else str(device)
         if self._device and not re.fullmatch(r"cpu|cuda(:\d+)?", self._device):
             raise ValueError(f"Cannot limit {self._device!r}. Name cpu, cuda or cuda:N.")
@@ -72,8 +72,12 @@ class Recorder:
     def start(self) -> Recording:
         import torch
 
-        from memfit.recorder.session import Session
+        from memfit._torch.version import private_names, warn_if_untested
 
+        with private_names():
+            from memfit.recorder.session import Session
+
+        warn_if_untested()
         if not _only_one.acquire(blocking=False):
             raise CannotRecordError(
                 "A recording is already running in this process. End it first, or drop this one."
@@ -159,7 +163,7 @@ def built_probe() -> Path:
         return probe.build()
 
 
-def _checked_limit(limit: object) -> int | None:
+def checked_limit(limit: object) -> int | None:
     if limit is None:
         return None
     if isinstance(limit, str):

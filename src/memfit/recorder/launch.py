@@ -28,7 +28,16 @@ _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "accelerate.c
 class Launch:
     """All that can be checked is checked before the program starts."""
 
-    def __init__(self, program: Sequence[str], is_module: bool, make: Callable[[], Recorder]):
+    def __init__(
+        self,
+        program: Sequence[str],
+        is_module: bool,
+        make: Callable[[], Recorder],
+        fitting: tuple[int | float | str, str] | None,
+    ) -> None:
+        """`fitting` is a budget and a backend."""
+        self._fitting = fitting
+        self._fitted: list[str] = []
         self._target, self._run = program[0], _run_package
         sys.argv = list(program)
         if not sys.flags.safe_path:
@@ -70,6 +79,10 @@ class Launch:
         self._recording = self._recorder.start()
         atexit.unregister(self._recorder.stop)
         atexit.register(self._find_trace)  # Before logging closes its files.
+        if self._fitting:
+            from memfit.runtime.everywhere import Everywhere
+
+            self._fitted = Everywhere(*self._fitting).fitted
 
     def _find_trace(self) -> None:
         from memfit._torch.structured import log_path
@@ -88,6 +101,12 @@ class Launch:
             peak = format_size(self._recording.peak_bytes)
             print(
                 f"memfit: peak {peak}. See it with: memfit show {self._shown_path}", file=sys.stderr
+            )
+        if self._fitting and not self._fitted:
+            print(
+                "memfit: THE BUDGET WAS NOT APPLIED: the program called no module with trained "
+                "parameters. Wrap its step in memfit.fit().",
+                file=sys.stderr,
             )
         if path := self._trace_path:
             print(f"memfit: see the structured trace with: tlparse {path}", file=sys.stderr)

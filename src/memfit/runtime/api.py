@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from memfit._torch.capture import unwrapped
+from memfit._torch.version import warn_if_untested
 from memfit.compiler.costs import COST_SOURCES
 from memfit.planner.frontier import SOLVERS
 from memfit.report.plan import Plan
@@ -57,10 +58,11 @@ def fit(
             raise ValueError(f"Unknown {name} {given!r}. Use {known[0]!r} or {known[1]!r}.")
     if backend == "inductor" and not capture:
         raise ValueError('backend="inductor" compiles captured graphs, so it needs capture=True.')
+    warn_if_untested()
     options = Options(parse_budget(budget), backend, costs, bool(capture), solver)
     optimizers = None if optimizer is None else as_optimizers(optimizer)
 
-    fitted = _fitted_of(model)
+    fitted = fitted_of(model)
     if isinstance(model, nn.Module):
         module = unwrapped(model)
         _check_module(module, optimizers or [])
@@ -77,7 +79,7 @@ def fit(
 
 def unfit(model: Model) -> Model:
     """Undoes `fit`: returns the module, or the function that was wrapped."""
-    fitted = _fitted_of(model)
+    fitted = fitted_of(model)
     if isinstance(fitted, FittedForward):
         fitted.remove()
     if fitted is None or isinstance(model, nn.Module):
@@ -87,7 +89,7 @@ def unfit(model: Model) -> Model:
 
 def plan_of(model: Callable[..., Any]) -> Plan:
     """The plan for the latest training call of a fitted module or function."""
-    fitted = _fitted_of(model)
+    fitted = fitted_of(model)
     if fitted is None:
         raise ValueError("This is not fitted. Pass what memfit.fit() returned.")
     if fitted.pilot is None or fitted.pilot.latest is None:
@@ -98,13 +100,18 @@ def plan_of(model: Callable[..., Any]) -> Plan:
     return describe(fitted.pilot, fitted.pilot.latest, fitted.modules((), {}))
 
 
-def _fitted_of(model: object) -> Fitted | None:
+def fitted_of(model: object) -> Fitted | None:
     if isinstance(model, nn.Module):
         return fitted_forward(unwrapped(model))
     return model if isinstance(model, Fitted) else None
 
 
 def _check_module(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+    if isinstance(module, nn.DataParallel):
+        raise ValueError(
+            "memfit cannot fit nn.DataParallel, whose replicas run on several devices in threads. "
+            "Use DistributedDataParallel."
+        )
     device_of([module], ())
     for optimizer in optimizers:
         if not holds_any(optimizer, module.parameters()):

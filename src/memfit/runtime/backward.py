@@ -49,6 +49,9 @@ class Backward:
             step.journal.save_gradients(list(trace.leaves().values()))
         self._tangent_bytes = 0 if tangent is None else ledger.foreign_bytes(tangent)
         live_bytes = census.live_bytes(pilot.device) - ledger.live_bytes - self._tangent_bytes
+        # By now FSDP has taken a part of what is set aside for it.
+        grown_bytes = live_bytes - (before.live_bytes - before.stale_bytes)
+        live_bytes -= min(max(grown_bytes, 0), before.sharding_bytes)
         step.ground = dataclasses.replace(before, live_bytes=live_bytes, stale_bytes=0)
         if pilot.budget.ratio is not None:
             step.budget_bytes += max(step.ground.base_bytes - before.base_bytes, 0)

@@ -7,12 +7,15 @@ import weakref
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from memfit._torch.capture import never_traced
+from memfit._torch.engines import unseen_bucket_bytes
 from memfit._torch.modes import without_modes
 from memfit._torch.tensors import host_storages
 from memfit.collector import without_collector
 
+_COUNTED = (torch.Tensor, DistributedDataParallel)
 _MOST_UNREAD = 100
 """Collections. Noting that many takes about as long as reading the whole heap."""
 
@@ -25,9 +28,9 @@ def with_subclasses(*kinds: type) -> set[type]:
     return found
 
 
-def instances_of(kind: type, objects: list[Any] | None = None) -> list[Any]:
+def instances_of(wanted: tuple[type, ...], objects: list[Any] | None = None) -> list[Any]:
     # Not isinstance(), which wakes lazy proxies by asking for their `__class__`.
-    objects, kinds = gc.get_objects() if objects is None else objects, with_subclasses(kind)
+    objects, kinds = gc.get_objects() if objects is None else objects, with_subclasses(*wanted)
     return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 
 
@@ -41,7 +44,8 @@ class _HostCensus:
     def __init__(self) -> None:
         self._tensors: weakref.WeakValueDictionary[int, torch.Tensor]
         self._tensors = weakref.WeakValueDictionary()
-        self._promoted: list[weakref.ref[torch.Tensor]] = []
+        self._replicas: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._promoted: list[weakref.ref[Any]] = []
         self._collections = -1
         """Of the older generations: as many as the collector counts, unless one was missed."""
         self._unread = 0
@@ -58,7 +62,7 @@ class _HostCensus:
                 for storage in storages:
                     address = storage.data_ptr()
                     sizes[address] = max(storage.nbytes(), sizes.get(address, 0))
-            return sum(sizes.values())
+            return sum(sizes.values()) + sum(map(unseen_bucket_bytes, list(self._replicas)))
 
     def _look(self) -> None:
         with without_collector():
@@ -68,14 +72,16 @@ class _HostCensus:
             objects = _young() if count == self._collections else gc.get_objects()
             objects += (ref() for ref in self._promoted)
             self._collections, self._unread, self._promoted = count, 0, []
-        for tensor in instances_of(torch.Tensor, objects):
-            if id(tensor) not in self._tensors and host_storages(tensor):
-                self._tensors[id(tensor)] = tensor
+        for found in instances_of(_COUNTED, objects):
+            if isinstance(found, DistributedDataParallel):
+                self._replicas.add(found)
+            elif id(found) not in self._tensors and host_storages(found):
+                self._tensors[id(found)] = found
 
     @never_traced
     def _before_collection(self, phase: str, info: dict[str, int]) -> None:
         if phase == "start" and info["generation"] and self._unread < _MOST_UNREAD:
-            self._promoted += map(weakref.ref, instances_of(torch.Tensor, _young()))
+            self._promoted += map(weakref.ref, instances_of(_COUNTED, _young()))
             self._collections += 1
             self._unread += 1
 

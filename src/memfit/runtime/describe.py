@@ -62,10 +62,7 @@ def describe(pilot: Pilot, latest: Latest, modules: Sequence[nn.Module]) -> Plan
         frontier.append(
             Threshold(ground.base_bytes + peak_bytes, sum(r.overhead for r in recomputed))
         )
-    elif not latest.choice:
-        notes.append(
-            "the latest call ran before its step was known, and so kept the least it could"
-        )
+        notes = [note for note in notes if not note.startswith("the latest call")]
     return Plan(
         budget_bytes=latest.budget_bytes,
         peak_bytes=ground.base_bytes + peak_bytes,

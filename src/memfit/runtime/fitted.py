@@ -12,16 +12,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from memfit._torch import capture, modes
+from memfit._torch import capture, engines, modes
 from memfit._torch.meter import is_out_of_memory
 from memfit.compiler.costs import Costs
 from memfit.errors import BudgetError, BudgetWarning
-from memfit.runtime import observer, refusal, region
+from memfit.runtime import observer, ranks, refusal, region
 from memfit.runtime.backward import Backward
 from memfit.runtime.budget import Budget
 from memfit.runtime.optimizers import Optimizers, find_optimizers
 from memfit.runtime.pilot import Pilot
-from memfit.runtime.publish import Publisher, log_refusal
+from memfit.runtime.publish import Publisher
 from memfit.runtime.reach import device_of, modules_behind
 from memfit.runtime.rehearsal import rehearse
 from memfit.runtime.rollback import Journal
@@ -43,6 +43,9 @@ class Options:
 
 
 class Fitted:
+    gives_way = False
+    """Inside another fitted call it runs as it is, where otherwise that is an error."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.pilot: Pilot | None = None
@@ -57,6 +60,16 @@ class Fitted:
         self._optimizers = Optimizers(optimizers, is_unchecked=not isinstance(self, FittedForward))
         self._searches = 0
         self._publisher.forget()
+        self.gives_way = False
+
+    def twin(self, options: Options) -> "Fitted":
+        """With plans of its own, and the same captured graphs."""
+        twin = Fitted(self.function)
+        twin._compiled, optimizers = self._compiled, self._optimizers
+        twin.configure(
+            options, optimizers.alive() or ([] if optimizers.is_none_on_purpose else None)
+        )
+        return twin
 
     def modules(self, args: Any, kwargs: Any) -> list[nn.Module]:
         return modules_behind(self.function, *args, *kwargs.values())
@@ -67,7 +80,7 @@ class Fitted:
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or (self.gives_way and observer.active()):
             return self.function(*args, **kwargs)
         if observer.active():
             raise RuntimeError(
@@ -76,6 +89,13 @@ class Fitted:
             )
         modules, arguments = self.modules(args, kwargs), modes.tree_leaves((args, kwargs))
         pilot = self._pilot_for(device_of(modules, arguments))
+        if pilot.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "A fitted model cannot be captured in a CUDA graph, whose memory pool keeps the "
+                "whole step's peak. Capture the plain model, or run the fitted one without."
+            )
+        ranks.note_call()
+        pilot.sharding = engines.Sharding(modules)
         self._find_optimizers(modules)
         signature = _signature(pilot.device, modules, arguments)
         is_first = signature not in pilot.proven
@@ -90,12 +110,7 @@ class Fitted:
                 raise
             ran_out = str(error)
         # Only here is the traceback gone, and with it the tensors of the refused step.
-        refused = self._refuse(step, ran_out, modules, args, kwargs)
-        log_refusal(refused, step.budget_bytes, step.trace)
-        try:
-            raise refused
-        finally:
-            del refused  # Or its traceback would hold it, and this frame's tensors, in a cycle.
+        raise refusal.announced(self._refuse(step, ran_out, modules, args, kwargs), step)
 
     def _forward(self, step: Step, modules: list[nn.Module], args: Any, kwargs: Any) -> Any:
         if step.is_first:
@@ -121,7 +136,11 @@ class Fitted:
         if step.trace is not None:
             return refusal.explain(modules, step, step.trace, step.lean_bytes, ran_out)
         run = self._run if step.observer.has_started else lambda a, k: self.function(*a, **k)
-        rehearsals = rehearse(step.pilot, _all_of(modules), run, args, kwargs)
+        # A rehearsal would run FSDP's collectives once more, on this rank alone.
+        may_rehearse = not step.pilot.sharding
+        rehearsals = (
+            rehearse(step.pilot, _all_of(modules), run, args, kwargs) if may_rehearse else []
+        )
         return refusal.estimate(
             modules, step, rehearsals, modes.tree_leaves((args, kwargs)), ran_out
         )

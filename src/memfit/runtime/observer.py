@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from memfit._torch import capture, modes, tensors
+from memfit._torch import capture, engines, modes, tensors
 from memfit.compiler.costs import Costs
 from memfit.compiler.ir import Ref, leaves
 from memfit.compiler.joint import Joint
@@ -51,6 +51,7 @@ class Observer:
         self._runs: list[weakref.ref[GraphRun] | weakref.ref[Stretch]] = []
         self._copies: list[Copy] = []
         self._writer: StretchWriter | None = None
+        self._engine_depth = 0
         self._policy: Any = None
         self._supervisor: Any = None
         self._watcher: Any = None
@@ -155,6 +156,11 @@ class Observer:
 
     def _dispatch(self, target: Any, args: Any, kwargs: Any) -> Any:
         if capture.is_compiling():
+            return target(*args, **kwargs)
+        if self._engine_depth or engines.is_gathering(target, args):
+            # A stretch must not span two units, since a replay would find only one gathered.
+            self._close_stretch()
+            self._engine_depth += engines.nesting(target)
             return target(*args, **kwargs)
         every = list(leaves(torch.Tensor, (args, kwargs)))
         inputs = [tensor for tensor in every if tensors.is_plain(tensor)]

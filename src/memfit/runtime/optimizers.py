@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from memfit._torch.engines import local
 from memfit._torch.modes import fake_mode, tree_leaves, without_modes
 from memfit._torch.optim import stand_in
 from memfit.compiler import estimates
@@ -60,7 +61,7 @@ def holds_any(optimizer: Optimizer, parameters: Iterable[torch.Tensor]) -> bool:
 
 def find_optimizers(parameters: Collection[torch.Tensor]) -> list[Optimizer]:
     """Those that hold any of the parameters, or all if no parameter is known."""
-    ready = (found for found in instances_of(Optimizer) if "param_groups" in vars(found))
+    ready = (found for found in instances_of((Optimizer,)) if "param_groups" in vars(found))
     return [
         found for found in as_optimizers(ready) if holds_any(found, parameters) or not parameters
     ]
@@ -93,14 +94,15 @@ class Optimizers:
         self._is_unchecked = False
 
     def trained(self, device: torch.device) -> list[torch.Tensor]:
-        every = (p for optimizer in self.alive() for p in parameters_of(optimizer))
+        """But for shards, whose gradients are counted with their engine."""
+        every = (p for optimizer in self.alive() for p in parameters_of(optimizer) if local(p) is p)
         return [
             p for p in every if p.requires_grad and p.device == device and id(p) not in self._idle
         ]
 
     def note_idle_parameters(self) -> None:
         """After a backward pass: a parameter without a gradient gets no state."""
-        every = (p for optimizer in self.alive() for p in parameters_of(optimizer))
+        every = (p for optimizer in self.alive() for p in parameters_of(optimizer) if local(p) is p)
         self._idle = {id(p) for p in every if p.requires_grad and p.grad is None}
 
     def needs(self, device: torch.device) -> OptimizerNeeds:
@@ -134,7 +136,7 @@ def _rehearse(optimizer: Optimizer, device: torch.device) -> _Rehearsed:
     def replace(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in parameters:
             return torch.tensor(0.5, dtype=tensor.dtype, device=tensor.device)
-        fake = fakes[id(tensor)] = Layout.of(tensor).empty()
+        fake = fakes[id(tensor)] = Layout.of(local(tensor)).empty()
         if tensor.requires_grad:
             fake.grad = torch.empty_like(fake)
         return fake
@@ -142,7 +144,7 @@ def _rehearse(optimizer: Optimizer, device: torch.device) -> _Rehearsed:
     def size(tensor: object) -> int:
         if not isinstance(tensor, torch.Tensor) or tensor.device != device:
             return 0
-        return allocated_bytes(tensor.nbytes, device)
+        return allocated_bytes(local(tensor).nbytes, device)
 
     tally = Tally(device, estimates.workspace_bytes)
     try:

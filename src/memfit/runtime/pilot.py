@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from memfit._torch.engines import Sharding
 from memfit.compiler.costs import Costs
 from memfit.compiler.ir import allocated_bytes
 from memfit.compiler.joint import Joint
@@ -48,11 +49,13 @@ class Ground:
     stale_bytes: int
     optimizer: OptimizerNeeds
     reserve_bytes: int
+    sharding_bytes: int = 0
 
     @property
     def base_bytes(self) -> int:
-        """What stays for the whole step, with optimizer state that does not exist yet."""
-        return self.live_bytes - self.stale_bytes + self.optimizer.missing_bytes
+        """What stays for the whole step, with what an optimizer and FSDP are yet to take."""
+        coming_bytes = self.optimizer.missing_bytes + self.sharding_bytes
+        return self.live_bytes - self.stale_bytes + coming_bytes
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,7 @@ class Pilot:
         """By the signature of a call: its last trace, and the peak of a lean forward pass."""
         self.proven: set[object] = set()
         """Signatures for which a backward pass has ended."""
+        self.sharding = Sharding(())
         self.latest: Latest | None = None
         self.last_ledger: Ledger | None = None
         self._habits: dict[object, Habits] = {}
@@ -116,7 +120,8 @@ class Pilot:
         first_on_cuda = self.device.type == "cuda" and not self.proven
         reserve_bytes = _MARGIN_BYTES + _CUBLAS_BYTES * first_on_cuda
         stale_bytes *= stale_bytes > _SMALL_BYTES
-        return Ground(census.live_bytes(self.device), stale_bytes, needs, reserve_bytes)
+        live_bytes, sharding_bytes = census.live_bytes(self.device), self.sharding.transit_bytes()
+        return Ground(live_bytes, stale_bytes, needs, reserve_bytes, sharding_bytes)
 
     def limit_bytes(self, ground: Ground) -> int:
         """The budget, as far as it is known before the step is."""
@@ -156,7 +161,7 @@ class Pilot:
             self.limit_bytes(ground),
         )
         if problem not in self._served:
-            lasting_bytes = ground.optimizer.missing_bytes + ground.reserve_bytes
+            lasting_bytes = fixed_bytes - ground.live_bytes + ground.stale_bytes
             room_bytes = limit_bytes - fixed_bytes
             self._served[problem] = reserved.served_bytes(
                 problem, self.device, room_bytes, lasting_bytes
@@ -183,10 +188,13 @@ class Pilot:
         mine = set(map(id, leaves.values()))
         others = (p for p in self.optimizers.trained(self.device) if id(p) not in mine)
         foreign_bytes = sum(allocated_bytes(p.nbytes, p.device) for p in others if p.grad is None)
+        passing = self.sharding.passing_gradients()
+        summed = (k for k, leaf in leaves.items() if leaf.grad is not None or id(leaf) in passing)
+        last_bytes = max(ground.optimizer.workspace_bytes, self.sharding.closing_bytes())
         scenario = Scenario(
-            accumulating=frozenset(k for k, leaf in leaves.items() if leaf.grad is not None),
+            accumulating=frozenset(summed),
             stale_bytes=ground.stale_bytes,
-            optimizer_bytes=ground.optimizer.workspace_bytes + foreign_bytes,
+            optimizer_bytes=last_bytes + foreign_bytes,
         )
         small = small_slots(trace)
         if habits := self._habits.get(_outline(trace)):
@@ -207,7 +215,12 @@ class Pilot:
     ) -> Floor:
         """`lean_bytes` is given for a step whose first forward pass has to run without a plan."""
         leaves = trace.leaves()
-        absent = (k for k in scenario.accumulating if leaves[k].grad is None)
+        passing = self.sharding.passing_gradients()
+        absent = (
+            k
+            for k in scenario.accumulating
+            if leaves[k].grad is None and id(leaves[k]) not in passing
+        )
         gradient_bytes = sum(trace.outside_bytes[k] for k in absent)
         if lean_bytes is None:
             problem = self.scheduler.problem(trace, scenario, probe_bytes)

@@ -94,9 +94,11 @@ def split(
     return plans
 
 
-def lean_plan(joint: Joint, costs: Costs, room_bytes: int) -> CallPlan:
-    """The forward pass alone, keeping nothing that can be recomputed."""
-    keep = joint.roots | joint.result_values
+def lean_plan(
+    joint: Joint, costs: Costs, room_bytes: int, saved: frozenset[int] = frozenset()
+) -> CallPlan:
+    """The forward pass alone, keeping nothing but `saved` that can be recomputed."""
+    keep = joint.roots | joint.result_values | saved
     program, _ = assemble(joint.forward, joint.values, keep, joint.shared)
     live_bytes = peak_bytes = 0
     for run in program:
@@ -107,7 +109,7 @@ def lean_plan(joint: Joint, costs: Costs, room_bytes: int) -> CallPlan:
         peak_bytes = max(peak_bytes, live_bytes + fresh + workspace_bytes)
         own = (value for value in run.frees if value not in joint.given)
         live_bytes += written - sum(costs.size(joint.values[value]) for value in own)
-    return CallPlan(_watching(joint, program, costs), forward_bytes=peak_bytes)
+    return CallPlan(_watching(joint, program, costs), saved=saved, forward_bytes=peak_bytes)
 
 
 def _watching(joint: Joint, program: list[Run | Emit], costs: Costs) -> list[Run | Emit]:

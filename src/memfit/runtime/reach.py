@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from memfit._torch import engines
 from memfit._torch.tensors import is_plain
 
 _DEPTH = 4
@@ -49,14 +50,27 @@ def _closure(function: types.FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
 
 
+def _check_engines(modules: Sequence[nn.Module]) -> None:
+    for module in (child for root in modules for child in root.modules()):
+        if engine := engines.foreign_engine(module):
+            raise ValueError(
+                f"memfit cannot fit a model under {engine}. Use DistributedDataParallel, or "
+                "FSDP2's fully_shard()."
+            )
+
+
 def device_of(modules: Sequence[nn.Module], arguments: Iterable[Any]) -> torch.device:
     """The one device whose memory the budget is for."""
     parameters = [parameter for module in modules for parameter in module.parameters()]
-    for parameter in parameters:
-        if not is_plain(parameter) and not nn.parameter.is_lazy(parameter):
+    _check_engines(modules)
+    odd = [it for it in parameters if not is_plain(it) and not nn.parameter.is_lazy(it)]
+    shards = engines.Sharding(modules).parameters() if odd else set()
+    for parameter in odd:
+        if id(parameter) not in shards:
             raise ValueError(
-                f"memfit cannot count {type(parameter).__name__} parameters, as sharded and "
-                "quantised models have. Fit a model whose parameters are plain tensors."
+                f"memfit cannot count {type(parameter).__name__} parameters, as quantised and "
+                "tensor-parallel models have. It fits plain parameters, and those that FSDP2's "
+                "fully_shard() has sharded."
             )
     tensors = [*parameters, *(a for a in arguments if isinstance(a, torch.Tensor))]
     devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"}

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from memfit._torch.engines import local
 from memfit.compiler.ir import Op
 from memfit.errors import BudgetError
 from memfit.planner.verify import verify
+from memfit.runtime import ranks
 from memfit.runtime.describe import ModuleNames
 from memfit.runtime.pilot import Floor, Ground, budget_for
+from memfit.runtime.publish import log_refusal
 from memfit.runtime.rehearsal import Rehearsal
 from memfit.runtime.step import Step
 from memfit.runtime.step_graph import OPTIMIZER
@@ -30,7 +33,15 @@ def in_backward(modules: Sequence[nn.Module], step: Step, error: Exception | Non
     assert step.trace is not None
     if step.journal:
         step.journal.restore()
-    return explain(modules, step, step.trace, step.lean_bytes, str(error) if error else None)
+    refusal = explain(modules, step, step.trace, step.lean_bytes, str(error) if error else None)
+    return announced(refusal, step)
+
+
+def announced(refusal: BudgetError, step: Step) -> BudgetError:
+    """To the other ranks, and to the structured trace."""
+    ranks.note_refusal(refusal)
+    log_refusal(refusal, step.budget_bytes, step.trace)
+    return refusal
 
 
 def explain(
@@ -164,12 +175,16 @@ def _requested_bytes(message: str) -> int:
 
 def _resident(modules: Sequence[nn.Module], ground: Ground) -> list[tuple[int, str]]:
     tensors = {id(t): t for module in modules for t in (*module.parameters(), *module.buffers())}
-    own_bytes = sum(t.nbytes for t in tensors.values() if not nn.parameter.is_lazy(t))
+    own_bytes = sum(local(t).nbytes for t in tensors.values() if not nn.parameter.is_lazy(t))
     state_bytes = ground.optimizer.state_bytes
     return [
         (own_bytes, "parameters and buffers"),
         (state_bytes, "optimizer state"),
-        (ground.base_bytes - own_bytes - state_bytes, "other live tensors, the batch among them"),
+        (ground.sharding_bytes, "FSDP's gathered parameters, and gradients on their way"),
+        (
+            ground.base_bytes - own_bytes - state_bytes - ground.sharding_bytes,
+            "other live tensors, the batch among them",
+        ),
     ]
 
 

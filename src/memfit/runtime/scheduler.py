@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from memfit.compiler.costs import Costs
 from memfit.planner.frontier import Frontier, Point
 from memfit.planner.graph import Schedule
+from memfit.planner.lending import Lender
 from memfit.planner.verify import verify
 from memfit.report.progress import progress
 from memfit.runtime import step_graph
 from memfit.runtime.programs import CallPlan, Compile, split
+from memfit.runtime.shapes import CompiledShapes
 from memfit.runtime.step_graph import StepGraph
 from memfit.runtime.trace import Resume, Scenario, Trace
 from memfit.sizes import format_size
@@ -45,10 +47,15 @@ class Choice:
 
 class Problem:
     def __init__(
-        self, trace: Trace, scenario: Scenario, resume: Resume | None, step: StepGraph, solver: str
+        self,
+        trace: Trace,
+        scenario: Scenario,
+        resume: Resume | None,
+        step: StepGraph,
+        lender: Lender,
     ) -> None:
         self.trace, self.scenario, self.resume, self.step = trace, scenario, resume, step
-        self.frontier = Frontier(step.graph, solver)
+        self.frontier = lender.frontier(step.graph)
         self.choice: Choice | None = None
         self.chosen_for_bytes = -1
         self.times_chosen = 0
@@ -73,7 +80,11 @@ class Problem:
             return self.frontier.schedule(room_bytes, lambda n: show(f"down to {format_size(n)}"))
 
     def fits(self, room_bytes: int) -> bool:
-        return self.frontier.unfitted_bytes <= room_bytes or self.leanest.peak_bytes <= room_bytes
+        if self.frontier.unfitted_bytes <= room_bytes or self.leanest.peak_bytes <= room_bytes:
+            return True
+        if self.frontier.search_itself():
+            self._leanest = None
+        return self.leanest.peak_bytes <= room_bytes
 
     @property
     def leanest(self) -> Schedule:
@@ -93,9 +104,10 @@ class Problem:
 
 class Scheduler:
     def __init__(self, costs: Costs, backend: str, solver: str) -> None:
-        self.costs, self.backend, self._solver = costs, backend, solver
+        self.costs, self.backend, self._lender = costs, backend, Lender(solver)
         self._problems: OrderedDict[object, Problem] = OrderedDict()
         self._inductor = None
+        self._shapes = CompiledShapes()
         if backend == "inductor":
             from memfit.compiler.inductor import Inductor
 
@@ -111,7 +123,7 @@ class Scheduler:
         ):
             with progress("Measuring operators"):
                 step = step_graph.build(trace, scenario, self.costs, probe_bytes, resume)
-            problem = Problem(trace, scenario, resume, step, self._solver)
+            problem = Problem(trace, scenario, resume, step, self._lender)
             problem.probe_bytes = max(probe_bytes, 2**16)
         self._problems[key] = problem
         if len(self._problems) > _REMEMBERED:
@@ -125,6 +137,7 @@ class Scheduler:
         problem.times_chosen += 1
         is_lasting = problem.resume is None or problem.times_chosen > _RESUMES_UNCOMPILED
         may_compile &= self._inductor is not None and is_lasting
+        may_compile = may_compile and self._shapes.admits(problem.trace)
         last = (
             problem.choice if problem.choice and problem.choice.is_compiled >= may_compile else None
         )
@@ -160,7 +173,7 @@ class Scheduler:
             return problem
         if problem.fused is None:
             step = step_graph.build_fused(problem.trace, problem.scenario, self.costs, probe_bytes)
-            problem.fused = Problem(problem.trace, problem.scenario, None, step, self._solver)
+            problem.fused = Problem(problem.trace, problem.scenario, None, step, self._lender)
             problem.fused.unfused = problem.frontier
         return problem.fused
 
@@ -195,5 +208,5 @@ class Scheduler:
             turn_bytes=moments[turn].before_bytes,
             backward_bytes=max(backward_bytes, compiled_bytes),
             is_compiled=compiles,
-            notes=job.notes() if job else (),
+            notes=job.notes() if job else self._shapes.notes(problem.trace),
         )

@@ -12,12 +12,13 @@ import weakref
 
 import torch
 
+from memfit.compiler.joint import Joint
 from memfit.errors import BudgetWarning
-from memfit.runtime import census
+from memfit.runtime import census, hints
 from memfit.runtime.ledger import Ledger
 from memfit.runtime.observer import Observer
 from memfit.runtime.pilot import UNLIMITED, Latest, Pilot
-from memfit.runtime.programs import CallPlan
+from memfit.runtime.programs import CallPlan, lean_plan
 from memfit.runtime.rollback import Journal
 from memfit.runtime.scheduler import Choice, Problem
 from memfit.runtime.stretch import StretchWriter
@@ -46,6 +47,8 @@ class Step:
         self.lean_bytes: int | None = None
         """The peak of a forward pass without a plan, above the base."""
         self.choice: Choice | None = None
+        self._guides: list[tuple[GraphCall | StretchCall, CallPlan]] | None = None
+        self._hinted_bytes = 0
 
     @property
     def is_first(self) -> bool:
@@ -64,7 +67,8 @@ class Step:
             # floor, but from then on only the peak so far is known to be allowed.
             return (self.lean_bytes or 0) - own_bytes
         ground = self.ground
-        return self.budget_bytes - ground.live_bytes - ground.reserve_bytes - own_bytes
+        taken_bytes = ground.live_bytes + ground.reserve_bytes + ground.sharding_bytes
+        return self.budget_bytes - taken_bytes - own_bytes
 
     def plan_graph(self, index: int, call: GraphCall, whole: Trace | None) -> CallPlan:
         if index == 0:
@@ -75,7 +79,34 @@ class Step:
         self._turn_lean()
         plan = self.pilot.lean(call.joint, self.probe_bytes)
         self._check_lean(plan.forward_bytes)
+        return self._hinted(index, call.joint) or plan
+
+    def _hinted(self, index: int, joint: Joint) -> CallPlan | None:
+        pilot = self.pilot
+        if self._guides is None:
+            may_guess = self.is_first and pilot.budget.ratio is None
+            known = (trace for trace, _ in pilot.traces.values() if may_guess)
+            larger = hints.next_larger(known, index, joint)
+            guide = larger and self._choose(larger)
+            self._guides = (
+                list(zip(larger.calls, guide.plans, strict=True)) if larger and guide else []
+            )
+        call, hint = self._guides[index] if index < len(self._guides) else (None, None)
+        if not (hint and isinstance(call, GraphCall) and hints.is_alike(joint, call.joint)):
+            return None
+        plan = lean_plan(joint, pilot.costs, self.probe_bytes, hint.saved)
+        if self.ledger.live_bytes + plan.forward_bytes + self.ground.stale_bytes > self.room_bytes:
+            return None
+        optional = plan.saved - joint.shared
+        self._hinted_bytes += sum(pilot.costs.size(joint.values[value]) for value in optional)
         return plan
+
+    def _shed_hints(self, added_bytes: int) -> None:
+        """If they leave too little room for so much more."""
+        need_bytes = self.ledger.live_bytes + added_bytes + self.ground.stale_bytes
+        if self._hinted_bytes and need_bytes > self.room_bytes:
+            self._hinted_bytes, self._guides = 0, []
+            self.observer.shed()
 
     def plan_stretch(self, index: int) -> bool:
         if index == 0:
@@ -127,6 +158,9 @@ class Step:
             scenario = self.choice.problem.scenario
         pilot.remember(self.signature, trace, self.lean_bytes)
         notes = tuple(self.observer.notes)
+        if not self.choice:
+            kept = "what a longer batch's plan does" if self._hinted_bytes else "the least it could"
+            notes += (f"the latest call ran before its step was known, and so kept {kept}",)
         pilot.latest = Latest(
             trace, scenario, self.ground, self.budget_bytes, self.choice, self.lean_bytes, notes
         )
@@ -196,8 +230,9 @@ class Step:
             self.observer.shed()
 
     def _check_lean(self, added_bytes: int) -> None:
+        self._shed_hints(added_bytes)
         need_bytes = self.ledger.live_bytes + added_bytes
-        self.lean_bytes = max(self.lean_bytes or 0, need_bytes)
+        self.lean_bytes = max(self.lean_bytes or 0, need_bytes - self._hinted_bytes)
         if need_bytes + self.ground.stale_bytes > self.room_bytes:
             self.make_room()
         if need_bytes + self.ground.stale_bytes > self.room_bytes:
@@ -212,6 +247,7 @@ class Step:
                 )
                 is_last = scenario is scenarios[-1]
                 if floor.forward_bytes <= self.room_bytes and self.can_fit(floor.problem, is_last):
+                    self._shed_hints(floor.problem.step.outside_loss_bytes)
                     return scenario
             if not self.make_room():
                 break
