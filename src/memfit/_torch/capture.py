@@ -4,7 +4,8 @@ import contextlib
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -92,10 +93,24 @@ def compile_with(backend: Callable[..., Any]) -> Callable[..., Any]:
     compiled = torch.compile(own, **options)
 
     def run(function: Any, args: Any, kwargs: Any) -> Any:
+        before = _limits_hit()
         with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
-            return compiled(function, args, kwargs)
+            result = compiled(function, args, kwargs)
+        if _limits_hit() > before:
+            warnings.warn(
+                "A part of the fitted model has hit Dynamo's recompile limit. Where it differs "
+                "from the calls so far it now gets the fallback, which keeps the budget but "
+                'recomputes more. TORCH_LOGS="recompiles" shows what keeps changing.',
+                stacklevel=2,
+            )
+        return result
 
     return run
+
+
+def _limits_hit() -> int:
+    counts = torch._dynamo.utils.counters["unimplemented"]
+    return sum(count for cause, count in counts.items() if "recompile limit" in cause[:80])
 
 
 def break_reason(graph: fx.GraphModule) -> str | None:
@@ -178,6 +193,7 @@ def _describe(graph: Any, metadata: Any, input_count: int, capture: Capture) -> 
                 gradients[role.grad_of.idx] = node  # type: ignore[attr-defined]
         elif role is not None:
             forward[role] = node
+    _tag_the_rest(graph.graph, forward.values())
     order = list(forward)
     tangents = {order.index(node.meta["desc"].output): node for node in placeholders[input_count:]}
     return Captured(
@@ -191,6 +207,16 @@ def _describe(graph: Any, metadata: Any, input_count: int, capture: Capture) -> 
         owner=_frame_owner(),
         capture=capture,
     )
+
+
+def _tag_the_rest(graph: fx.Graph, results: Iterable[Any]) -> None:
+    """The backward pass of a custom autograd function is traced without a tag."""
+    wanted = {result for result in results if isinstance(result, fx.Node)}
+    for node in reversed(graph.nodes):
+        if node in wanted:
+            wanted.update(node.all_input_nodes)
+        else:
+            node.meta.setdefault("partitioner_tag", "is_backward")
 
 
 def _result(role: Any, metadata: Any) -> Result:

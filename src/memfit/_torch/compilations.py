@@ -242,7 +242,8 @@ def _node_of(buffer: Any) -> fx.Node | None:
 def _origin(node: fx.Node) -> Origin:
     operator = getattr(node.meta.get("original_aten"), "_schema", None)
     name = operator and operator.name
-    return origins.lines_of(node), origins.module_sources(node), origins.is_backward(node), name
+    is_backward = node.meta.get("partitioner_tag") != "is_forward"
+    return origins.lines_of(node), origins.module_sources(node), is_backward, name
 
 
 _AOT = "torch._functorch.aot_autograd"

@@ -24,7 +24,8 @@ def unseen_bucket_bytes(model: Any) -> int:
     total_bytes = sum(parameter.nbytes for parameter in reduced)
     if not getattr(model, "gradient_as_bucket_view", False):
         return total_bytes
-    storages = (p.grad.untyped_storage() for p in reduced if p.grad is not None)
+    views = (p.grad for p in reduced if p.grad is not None and p.grad._is_view())
+    storages = (view.untyped_storage() for view in views)
     return max(total_bytes - sum({it.data_ptr(): it.nbytes() for it in storages}.values()), 0)
 
 

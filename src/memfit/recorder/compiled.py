@@ -128,5 +128,4 @@ class CompiledCode:
             operator = operator or name_of(op.target)
             return Origin(op.is_backward, [op.modules], op.lines, operator, buffer, kind)
         path = tuple((capture.module_ids.get(it, 0), "") for it in module_sources)
-        is_backward |= kind == "backward" and not lines
         return Origin(is_backward, [path], lines, operator, buffer, kind)

@@ -9,7 +9,9 @@ from torch import nn
 from memfit._torch import capture, modes
 from memfit.runtime import observer
 from memfit.runtime.api import fit, unfit
-from memfit.runtime.fitted import FittedForward, fitted_forward
+from memfit.runtime.fitted import fitted_forward
+
+_OURS = "_memfit_forward"
 
 
 class Everywhere:
@@ -36,21 +38,19 @@ class Everywhere:
 
     @torch.compiler.disable
     def _meet(self, module: nn.Module) -> None:
-        is_inside = observer.active() or capture.is_compiling() or modes.backward_pass_id() >= 0
-        if is_inside or not torch.is_grad_enabled():
+        if capture.is_compiling() or modes.backward_pass_id() >= 0 or not torch.is_grad_enabled():
             return
-        model = capture.unwrapped(module)
-        if fitted_forward(model) or not any(p.requires_grad for p in model.parameters()):
+        model, is_inside = capture.unwrapped(module), observer.active() is not None
+        # A program may call a model and its parts in turn. Only the outermost call is fitted.
+        for child in list(model.modules())[not is_inside :]:
+            if fitted_forward(child) is vars(child).get(_OURS, False):
+                unfit(child)
+        if is_inside or any(map(fitted_forward, model.modules())):
             return
-        inner = [it for it in map(fitted_forward, model.modules()) if it]
-        if not all(it.gives_way for it in inner):
-            return  # The program has fitted a part itself.
-        for child in model.modules():
-            unfit(child)
-        fit(model, self._budget, backend=self._backend)
-        forward = fitted_forward(model)
-        assert isinstance(forward, FittedForward)
-        forward.gives_way = True
-        if (name := type(model).__name__) not in self.fitted:
-            self.fitted.append(name)
-            print(f"memfit: fitting {name} to {self._budget}", file=sys.stderr)
+        if _OURS in vars(model):
+            vars(model)["forward"] = vars(model)[_OURS]
+        elif any(parameter.requires_grad for parameter in model.parameters()):
+            vars(model)[_OURS] = fitted_forward(fit(model, self._budget, backend=self._backend))
+            self.fitted.append(type(model).__name__)
+            if self.fitted.count(self.fitted[-1]) == 1:
+                print(f"memfit: fitting {self.fitted[-1]} to {self._budget}", file=sys.stderr)

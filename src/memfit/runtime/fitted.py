@@ -43,9 +43,6 @@ class Options:
 
 
 class Fitted:
-    gives_way = False
-    """Inside another fitted call it runs as it is, where otherwise that is an error."""
-
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.pilot: Pilot | None = None
@@ -60,7 +57,6 @@ class Fitted:
         self._optimizers = Optimizers(optimizers, is_unchecked=not isinstance(self, FittedForward))
         self._searches = 0
         self._publisher.forget()
-        self.gives_way = False
 
     def twin(self, options: Options) -> "Fitted":
         """With plans of its own, and the same captured graphs."""
@@ -80,7 +76,7 @@ class Fitted:
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or (self.gives_way and observer.active()):
+        if not torch.is_grad_enabled():
             return self.function(*args, **kwargs)
         if observer.active():
             raise RuntimeError(

@@ -1,5 +1,6 @@
 """Finds, verifies and remembers the schedules of one fitted model."""
 
+import dataclasses
 import functools
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -141,6 +142,10 @@ class Scheduler:
         last = (
             problem.choice if problem.choice and problem.choice.is_compiled >= may_compile else None
         )
+        if last and not last.is_compiled:
+            last = problem.choice = dataclasses.replace(
+                last, notes=self._shapes.notes(problem.trace)
+            )
         if last and last.peak_bytes <= room_bytes <= problem.chosen_for_bytes:
             return last
         problem.chosen_for_bytes = room_bytes
