@@ -148,6 +148,11 @@ def test_past_the_recompile_limit_the_budget_holds_and_the_plan_says_so(monkeypa
     assert any("fallback" in note or "spans" in note for note in fitted.plan.notes)
 
 
+def test_batches_that_are_views_of_changing_length_stay_captured():
+    views = job(lambda: Stack(depth=2), batch=lambda step: (rows(count=900 + step)[0][step:-9],))
+    assert not any("captured" in note for note in views.check(0.5)[1].plan.notes)
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()

@@ -76,7 +76,7 @@ def note_collectives():
         kind.__call__ = call
 
 
-def train(make, budget=None, passes=1):
+def train(make, budget=None, passes=1, rows=768):
     gc.collect()
     torch.manual_seed(0)
     model = make()
@@ -92,7 +92,7 @@ def train(make, budget=None, passes=1):
             optimizer.zero_grad()
             for number in range(passes):
                 with unless_last(model, number == passes - 1):
-                    loss = model(torch.randn(768 - 128 * (step == 1), WIDTH))
+                    loss = model(torch.randn(rows - 128 * (step == 1), WIDTH))
                     loss.backward()
             optimizer.step()
             losses.append(loss.item())
@@ -158,7 +158,7 @@ def fsdp():
 
 def fsdp_with_mixed_precision_and_accumulation():
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    compare(lambda: sharded(mp_policy=policy), 0.85, 1e-2, passes=2)
+    compare(lambda: sharded(mp_policy=policy), 0.8, 1e-2, passes=2, rows=1536)
 
 
 def fsdp_without_resharding():

@@ -105,7 +105,7 @@ class _Lowering:
         if isinstance(example, (*_SYMBOLIC, int, float)):
             return self.number(example)
         if node.op == "placeholder":
-            return self.new_value(example) if isinstance(example, torch.Tensor) else None
+            return self.new_input(example) if isinstance(example, torch.Tensor) else None
         if node.op == "get_attr":
             constant = operator.attrgetter(str(node.target))(self.captured.graph)
             if not isinstance(constant, torch.Tensor):
@@ -218,6 +218,14 @@ class _Lowering:
         nbytes = self.number(example.untyped_storage().nbytes())
         start_bytes = self.number(example.storage_offset()) * example.dtype.itemsize
         return self.add_value(self.layout(example), nbytes, start_bytes)
+
+    def new_input(self, example: torch.Tensor) -> Ref:
+        """The storage of a view has sizes of its own, which no argument tells."""
+        if not isinstance(example.untyped_storage().nbytes(), _SYMBOLIC):
+            return self.new_value(example)
+        layout = self.layout(example)
+        start_bytes = self.number(example.storage_offset()) * example.dtype.itemsize
+        return self.add_value(layout, start_bytes + layout.span_bytes, start_bytes)
 
     def add_value(self, layout: Layout, nbytes: int, start_bytes: int = 0) -> Ref:
         self.values.append(Value(layout, nbytes))
