@@ -11,7 +11,10 @@ from memfit.__main__ import main
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    os.environ["MEMFIT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    folder = tmp_path_factory.getbasetemp()
+    # The workers share it, so that the recorder is built once.
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    os.environ["MEMFIT_CACHE_DIR"] = str(folder / "cache")
     torch.set_num_threads(1)
 
 

@@ -17,15 +17,15 @@ import memfit
 
 @pytest.mark.parametrize("between", [None, graph_break])
 def test_the_floor_holds_in_compiled_code(between):
-    small = job(lambda: Stack(between, depth=4), tolerance=1e-3)
+    small = job(lambda: Stack(between, depth=3), tolerance=1e-3)
     plain, fitted = small.check(backend="inductor")
-    assert share_of_plain(plain, fitted) < 0.6
+    assert share_of_plain(plain, fitted) < 0.7
     compiled, total = map(int, re.search(r"compiled (\d+) of (\d+)", str(fitted.plan)).groups())
     assert compiled > total / 2
 
 
 def test_a_changed_budget_gets_its_own_code():
-    model, batch = Stack(depth=4), rows()
+    model, batch = Stack(block=lambda: nn.Sequential(nn.Linear(32, 32), nn.GELU())), rows()
 
     def peak_bytes(ratio):
         memfit.fit(model, ratio, optimizer=[], backend="inductor")

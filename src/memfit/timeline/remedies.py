@@ -97,6 +97,10 @@ def _for_activations(moment: _Moment) -> Iterator[Remedy]:
         if not steps.has_backward and steps.count > 1:
             advice = "No backward pass ran. Call the model under torch.no_grad()."
             yield Remedy("no_grad", spare_bytes, advice)
+        elif moment.timeline.log.plans:
+            floor_bytes = min(it[0] for plan in moment.timeline.log.plans for it in plan.frontier)
+            above_bytes = _total(moment.alive) - floor_bytes
+            yield Remedy("recompute", min(spare_bytes, above_bytes), "Lower the budget.")
         elif not len(moment.of(Category.RECOMPUTED)):
             advice = "Recompute activations: model = memfit.fit(model, budget)."
             yield Remedy("recompute", spare_bytes, advice)
