@@ -119,9 +119,7 @@ MAKERS = {
     "timm ResNet": functools.partial(from_timm, "resnet18", channels=(32, 32, 64, 64)),
     "timm EfficientNet": functools.partial(from_timm, "test_efficientnet"),
     "timm MobileNetV3": functools.partial(from_timm, "mobilenetv3_small_050"),
-    "timm MLP-Mixer": functools.partial(
-        from_timm, "mixer_s16_224", img_size=64, patch_size=8, embed_dim=64, num_blocks=4
-    ),
+    "timm RegNet": functools.partial(from_timm, "regnety_002"),
     "Diffusers U-Net": diffusion,
 }
 

@@ -20,12 +20,14 @@ def test_a_right_step_passes_and_everything_is_left_as_it_was():
     memfit.fit(model, 0.2, optimizer=optimizer)
     model(x).backward()
     model.blocks[0].up.bias.grad = None
+    model.config = type("Frozen", (dict,), {"update": None})(width=32)
     model.blocks[0].up.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
     before, plan = state_of(model), str(memfit.plan_of(model))
     result = memfit.check(model, (x,))
     assert_same(state_of(model), before, 0)
     assert str(memfit.plan_of(model)) == plan
     assert result.plan.recomputed
+    assert model.config == {"width": 32}
     names = {
         "loss",
         "gradient of blocks.2.up.weight",

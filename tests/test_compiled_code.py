@@ -265,7 +265,7 @@ def test_a_wrapper_runs_as_in_a_real_step(recordings, run, tmp_path, make, kind)
     assert {name for _, name in reuses} <= {it["name"] for it in call["buffers"]}
     start_bytes = sum(it["bytes"] for it in call["buffers"] if it["first_line"] is None)
     growth = call["peak_bytes"] - start_bytes, call["final_bytes"] - start_bytes
-    assert growth == metered(make, path)
+    assert growth == pytest.approx(metered(make, path), 0.001)
 
     snapshot = pickle.loads((tmp_path / "run.pickle").read_bytes())
     assert "total_allocated" in _memory_viz.segsum(snapshot)

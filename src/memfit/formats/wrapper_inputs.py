@@ -9,14 +9,21 @@ import ast
 import contextlib
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from memfit.errors import UnreadableFileError
 from memfit.formats.wrapper import Wrapper, read, viewed
 
 
-def held_inputs(wrapper: Wrapper) -> set[str]:
+class Inputs(NamedTuple):
+    held: set[str]
+    storages: dict[str, str | None]
+    """For each that the forward pass saved, the buffer that it is a view of."""
+
+
+def inputs_of(wrapper: Wrapper) -> Inputs:
     if wrapper.kind != "backward":
-        return set(wrapper.inputs)
+        return Inputs(set(wrapper.inputs), {})
     shapes = _shapes(wrapper)
     saved = [name for name in wrapper.inputs if name in shapes and "tangents_" not in name]
     for forward in _forwards_near(wrapper):
@@ -26,8 +33,9 @@ def held_inputs(wrapper: Wrapper) -> set[str]:
         if len(outputs) > len(saved) and all(
             _agree(shapes[n], _shape(it, known)) for n, it in pairs
         ):
-            return {name for name, output in pairs if viewed(output) in forward.inputs}
-    return {name for name in saved if name.startswith("primals_")}
+            storages = {name: viewed(output) for name, output in pairs}
+            return Inputs({name for name in saved if storages[name] in forward.inputs}, storages)
+    return Inputs({name for name in saved if name.startswith("primals_")}, {})
 
 
 def _is_tensor(value: ast.expr, shapes: dict[str, str]) -> bool:

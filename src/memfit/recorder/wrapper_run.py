@@ -12,7 +12,7 @@ from memfit._torch.inductor import hands_over_gradients, load_wrapper
 from memfit._torch.meter import is_out_of_memory
 from memfit.errors import UsageError
 from memfit.formats.wrapper import Wrapper
-from memfit.formats.wrapper_inputs import held_inputs
+from memfit.formats.wrapper_inputs import Inputs, inputs_of
 from memfit.recorder.api import record
 from memfit.recording import Recording
 from memfit.report.progress import progress
@@ -25,23 +25,34 @@ def run(wrapper: Wrapper) -> Recording:
     _check(wrapper)
     with progress("building the wrapper's kernels"), _blaming(wrapper.path, "does not load"):
         scope = load_wrapper(wrapper.path)
-    held = held_inputs(wrapper)
+    inputs = inputs_of(wrapper)
     if not hands_over_gradients():
-        held |= {name for name in wrapper.inputs if name.startswith("tangents_")}
+        inputs.held.update(name for name in wrapper.inputs if name.startswith("tangents_"))
     with _blaming(wrapper.path, "fails on stand-in inputs"), torch.no_grad():
         if any(device != "cpu" for device in wrapper.devices):
             with _unless_out_of_memory():
-                _call(scope, wrapper, held)  # Triton's first call tunes, on copies of its inputs.
+                _call(scope, wrapper, inputs)  # Triton's first call tunes, on copies of its inputs.
         with _unless_out_of_memory(), record() as recording:
-            _alive_at_the_end = _call(scope, wrapper, held)
+            _alive_at_the_end = _call(scope, wrapper, inputs)
     return recording
 
 
-def _call(scope: dict[str, Any], wrapper: Wrapper, held: set[str]) -> object:
+def _call(scope: dict[str, Any], wrapper: Wrapper, inputs: Inputs) -> object:
     """Gives what is alive after the call. The wrapper empties the list, as it does autograd's."""
-    arguments = scope["get_args"]()
-    kept = [it for name, it in zip(wrapper.inputs, arguments, strict=False) if name in held]
+    arguments = _shared(dict(zip(wrapper.inputs, scope["get_args"](), strict=False)), inputs)
+    kept = [it for name, it in zip(wrapper.inputs, arguments, strict=False) if name in inputs.held]
     return kept, scope["call"](arguments)
+
+
+def _shared(arguments: dict[str, Any], inputs: Inputs) -> list[Any]:
+    """Older releases give each view a storage of its own, as query, key and value."""
+    bases: dict[object, torch.Tensor] = {}
+    for name in sorted(inputs.storages, key=lambda it: -arguments[it].untyped_storage().nbytes()):
+        own = arguments[name]
+        base = bases.setdefault((inputs.storages[name], own.dtype), own)
+        if base.untyped_storage() is not own.untyped_storage():
+            arguments[name] = base.as_strided(own.shape, own.stride(), 0)
+    return list(arguments.values())
 
 
 def _check(wrapper: Wrapper) -> None:

@@ -26,11 +26,19 @@ class Attributes:
 
     def restore(self) -> None:
         for container, contents in self._copies:
+            if _identities(container) == _identities(contents):
+                continue  # Some, such as a frozen config, refuse to be written.
             if isinstance(container, list):
                 container[:] = contents
             else:
                 container.clear()
                 container.update(contents)
+
+
+def _identities(container: Any) -> list[int]:
+    return list(
+        map(id, [*container, *container.values()] if isinstance(container, dict) else container)
+    )
 
 
 def _shallow(container: Any) -> Any:
