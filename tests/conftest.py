@@ -7,6 +7,8 @@ import torch
 from support import meter  # noqa: F401  Must start before any tensor is made.
 
 from memfit.__main__ import main
+from memfit._torch.tensors import host_storages
+from memfit.runtime.census import instances_of
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,11 +24,21 @@ def pytest_collection_finish():
     gc.freeze()  # Tests collect garbage often, and need not search the imported modules for it.
 
 
+_aliases = []
+
+
 @pytest.fixture(autouse=True)
 def _fresh_dynamo():
     yield
     torch.compiler.reset()
     gc.collect()
+    if len(objects := gc.get_objects()) > 100_000:  # Compilers import and cache as they go.
+        # memfit finds tensors through the collector, so those that are left get aliases it can see.
+        left = [it for it in instances_of((torch.Tensor,), objects) if host_storages(it)]
+        left += [it.grad for it in left if it.is_leaf and it.grad is not None]
+        del objects
+        gc.freeze()
+        _aliases[:] = [tensor.detach() for tensor in left]
 
 
 def pytest_runtest_setup(item):
