@@ -38,7 +38,11 @@ CASES = {
     "checkpoint": (lambda: checkpointed(False), lambda model: model, True),
     "reentrant": (lambda: checkpointed(True), lambda model: model, True),
     "aot_eager": (Net, functools.partial(torch.compile, backend="aot_eager"), False),
-    "inductor": (lambda: Net(depth=2), torch.compile, False),
+    "inductor": (
+        lambda: Net(depth=2, call=functools.partial(checkpoint, use_reentrant=False)),
+        torch.compile,
+        True,
+    ),
     "compiled function": (
         frozen,
         lambda model: torch.compile(lambda x: model(x), backend="aot_eager"),

@@ -16,6 +16,7 @@ CASES = [
     "fsdp_without_resharding",
     "other_engines_are_refused_by_name",
     "a_refusal_that_is_mended_ends_nobody",
+    "a_rank_that_goes_on_unfitted_ends_nobody",
 ]
 
 

@@ -191,6 +191,18 @@ def a_refusal_that_is_mended_ends_nobody():
     loss.backward()
 
 
+def a_rank_that_goes_on_unfitted_ends_nobody():
+    model = replicated()
+    memfit.fit(model, "1GiB" if distributed.get_rank() else "1MiB", optimizer=[])
+    try:
+        model.module(torch.randn(768, WIDTH))
+    except memfit.BudgetError:
+        memfit.unfit(model)
+    model(torch.randn(768, WIDTH)).backward()
+    time.sleep(2 * ranks.PATIENCE_SECONDS * (not distributed.get_rank()))
+    distributed.barrier()
+
+
 def a_refusal_ends_the_rank_that_waits():
     model = replicated()
     memfit.fit(model, "1GiB" if distributed.get_rank() else "1MiB", optimizer=[])
@@ -202,7 +214,7 @@ def a_refusal_ends_the_rank_that_waits():
 def main():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed.init_process_group("gloo")
-    ranks.PATIENCE_SECONDS = 1.0
+    ranks.PATIENCE_SECONDS = 2.0
     note_collectives()
     for name in sys.argv[2:]:
         try:

@@ -139,7 +139,7 @@ def _groups_of(modules: Sequence[nn.Module]) -> Iterator[tuple[Any, bool]]:
     for root in modules if kind else ():
         for module in root.modules():
             if isinstance(module, kind):  # type: ignore[arg-type]
-                state = module._get_fsdp_state()  # type: ignore[operator]
+                state = module._get_fsdp_state()
                 groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
                 yield from ((it, module is root and it.is_unsharded) for it in groups if it)
 
@@ -149,10 +149,15 @@ def _prefetches(group: Any) -> int:
     return max(len(state._states_to_forward_prefetch), len(state._states_to_backward_prefetch), 1)
 
 
+def collectives_so_far() -> int:
+    """On this rank, in the job's own group."""
+    return torch.distributed.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]
+
+
 def shared_store() -> Any:
     """A connection of its own to the job's store. None outside a job of several ranks."""
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized()):
         return None
     is_alone = distributed.get_world_size() == 1 or distributed.get_backend() == "fake"
-    return None if is_alone else distributed.distributed_c10d._get_default_store().clone()
+    return None if is_alone else distributed.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]

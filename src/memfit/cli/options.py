@@ -28,6 +28,10 @@ def budget_in(text: str) -> float | str:
     """Checked without PyTorch, which a program that is to be run must be the first to import."""
     if re.fullmatch(r"\d*\.\d+", text) and float(text) <= 1:
         return float(text)
+    if text.endswith("%"):
+        raise ValueError(
+            f"A budget of {text!r} does not say of what. Give a size, or a ratio as 0.5."
+        )
     if text.lower() != "auto" and not parse_size(text):
         raise ValueError(f"A budget of {text!r} is no memory at all.")
     return text

@@ -1,8 +1,8 @@
 """Keeps a refusal on one rank from leaving the others in a collective for good.
 
 No collective is added, since ranks need not call their models in step. A rank that refuses says so
-in the job's store, and takes that back when it tries again. Another rank that stands still
-meanwhile, and has not refused too, prints the cause and ends.
+in the job's store, and takes that back when it tries again or joins a collective. Another rank that
+stands still meanwhile, and has not refused too, prints the cause and ends.
 """
 
 import os
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed
 
-from memfit._torch.engines import shared_store
+from memfit._torch.engines import collectives_so_far, shared_store
 from memfit.errors import BudgetError
 
 _COUNT, _MESSAGE = "memfit/refusals", "memfit/refusal"
@@ -23,10 +23,24 @@ _LOOKS = 10
 
 class _Watch:
     def __init__(self, store: Any) -> None:
-        self.store, self.has_refused = store, False
+        self._store, self._lock = store, threading.Lock()
+        self._refused_at: int | None = None
+        """The count of collectives at which this rank refused."""
         self.group = torch.distributed.group.WORLD
         self._thread = threading.get_ident()
         threading.Thread(target=self._keep_watch, name="memfit ranks", daemon=True).start()
+
+    def refuse(self, message: str) -> None:
+        with self._lock:
+            self._store.set(_MESSAGE, message)
+            self._store.add(_COUNT, int(self._refused_at is None))
+            self._refused_at = collectives_so_far()
+
+    def withdraw(self) -> None:
+        with self._lock:
+            if self._refused_at is not None:
+                self._refused_at = None
+                self._store.add(_COUNT, -1)
 
     def _keep_watch(self) -> None:
         place, looks = None, 0
@@ -36,12 +50,14 @@ class _Watch:
             if torch.distributed.group.WORLD is not self.group:
                 return
             try:
+                if self._refused_at not in (None, collectives_so_far()):
+                    self.withdraw()
                 # The store is asked only by a rank that stands still, so it gets no steady load.
-                is_still = place is not None and place == before and not self.has_refused
-                looks = looks + 1 if is_still and self.store.add(_COUNT, 0) > 0 else 0
+                is_still = place is not None and place == before and self._refused_at is None
+                looks = looks + 1 if is_still and self._store.add(_COUNT, 0) > 0 else 0
                 if looks >= _LOOKS:
-                    _give_up(self.store.get(_MESSAGE).decode())
-            except RuntimeError:  # The store has gone, and the job with it.
+                    _give_up(self._store.get(_MESSAGE).decode())
+            except (RuntimeError, AttributeError):  # The store or the group has gone.
                 return
 
     def _place(self) -> object:
@@ -71,14 +87,10 @@ def note_call() -> None:
     if _watch is None or _watch.group is not torch.distributed.group.WORLD:
         store = shared_store()
         _watch = None if store is None else _Watch(store)
-    elif _watch.has_refused:
-        _watch.has_refused = False
-        _watch.store.add(_COUNT, -1)
+    else:
+        _watch.withdraw()
 
 
 def note_refusal(error: BudgetError) -> None:
-    if _watch and not _watch.has_refused and _watch.group is torch.distributed.group.WORLD:
-        _watch.has_refused = True
-        rank = torch.distributed.get_rank()
-        _watch.store.set(_MESSAGE, f"rank {rank}, which raised BudgetError:\n{error}")
-        _watch.store.add(_COUNT, 1)
+    if _watch and _watch.group is torch.distributed.group.WORLD:
+        _watch.refuse(f"rank {torch.distributed.get_rank()}, which raised BudgetError:\n{error}")
