@@ -315,7 +315,7 @@ def test_wrappers_are_listed_from_a_recording_and_from_a_cache(recordings, run, 
         (lambda text: text.replace("device='cpu'", "device='cuda:77'"), "generated for cuda:77"),
         (lambda text: text.replace("device='cpu'", "device='xpu:0'"), "is for xpu:0"),
         (lambda text: text.replace("def get_args", "def older"), "a PyTorch other than this"),
-        (lambda text: text.replace("import maybe_profile", "import gone"), "another PyTorch"),
+        (lambda text: text.replace("import AsyncCompile", "import Gone"), "another PyTorch"),
         (lambda text: text.replace("extern_kernels.conv", "torch.ops.mine.c"), "custom operator"),
     ],
 )

@@ -40,7 +40,7 @@ def test_a_scaled_loss_that_is_unscaled_and_clipped():
         scaler.step(optimizer)
         return loss.detach()
 
-    job(lambda: Stack(depth=4), loop=loop, tolerance=1e-2).check(lambda peak: 0.6 * peak)
+    job(loop=loop, tolerance=1e-2).check(lambda peak: 0.7 * peak)
 
 
 def test_lora_through_peft_with_a_key_value_cache():

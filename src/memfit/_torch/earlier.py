@@ -14,12 +14,14 @@ from memfit._torch import aliasing, origins
 from memfit._torch.compilations import SCOPE_KEY, Capture
 from memfit._torch.naming import Naming
 
+_SIGNS_OF_A_WRAPPER = {"runner", "get_args", "extern_kernels"}
+
 
 def loaded_wrappers() -> list[dict[str, Any]]:
     """The scope of each."""
     cache = getattr(sys.modules.get("torch._inductor.codecache"), "PyCodeCache", None)
     scopes = [module.__dict__ for module in (cache.modules if cache else ())]
-    return [scope for scope in scopes if "call" in scope and "extern_kernels" in scope]
+    return [scope for scope in scopes if "call" in scope and scope.keys() & _SIGNS_OF_A_WRAPPER]
 
 
 @dataclass(frozen=True)

@@ -109,10 +109,10 @@ class Sharding:
                 shard = it.sharded_param
                 if shard.requires_grad and shard.grad is None:
                     total_bytes += math.prod(it.padded_sharded_param_size) * shard.dtype.itemsize
-                wider = group.mp_policy.reduce_dtype
-                is_summed_here = wider and not group.reduce_grads and shard.requires_grad
+                gathered, sent = _item_sizes(group, it)
+                is_summed_here = sent > gathered and not group.reduce_grads and shard.requires_grad
                 if is_summed_here and it.unsharded_accumulated_grad is None:
-                    total_bytes += shard.numel() * wider.itemsize
+                    total_bytes += shard.numel() * sent
         return total_bytes
 
     def _units(self) -> Iterator[_Unit]:
@@ -121,17 +121,25 @@ class Sharding:
             gathered_bytes = reduced_bytes = 0
             for it in group.fsdp_params:
                 shard, count = it.sharded_param, ranks * math.prod(it.padded_sharded_param_size)
-                dtype = group.mp_policy.param_dtype or shard.dtype
-                sent_dtype = group.mp_policy.reduce_dtype or dtype
-                gathered_bytes += count * dtype.itemsize
-                reduced_bytes += (
-                    count * max(dtype.itemsize, sent_dtype.itemsize) * shard.requires_grad
-                )
+                gathered, sent = _item_sizes(group, it)
+                gathered_bytes += count * gathered
+                reduced_bytes += count * max(gathered, sent) * shard.requires_grad
             is_freed = group._reshard_after_forward and not group._use_post_forward_mesh
             stays = not (is_freed and group.reshard_after_backward) and not group.is_unsharded
             yield _Unit(
                 gathered_bytes, reduced_bytes, stays, is_outermost, group.device.type == "cpu"
             )
+
+
+def _item_sizes(group: Any, parameter: Any) -> tuple[int, int]:
+    """As it is gathered, and as its gradient is sent. Newer releases have a policy for each."""
+    policy, own = (
+        getattr(parameter, "mp_policy", None) or group.mp_policy,
+        parameter.sharded_param.dtype,
+    )
+    gathered = policy.param_dtype or own
+    sent = policy.reduce_dtype or (own if hasattr(parameter, "sharded_grad_dtype") else gathered)
+    return gathered.itemsize, sent.itemsize
 
 
 def _groups_of(modules: Sequence[nn.Module]) -> Iterator[tuple[Any, bool]]:
