@@ -257,7 +257,7 @@ def test_a_wrapper_runs_as_in_a_real_step(recordings, run, tmp_path, make, kind)
     assert [(name, own[name]["reuses"]) for name, _ in reuses] == reuses
     for name, it in own.items():
         lines = text.split("\n")
-        assert not it["last_line"] or f"del {name}" in lines[it["last_line"] - 1]
+        assert not it["last_line"] or re.search(f"del {name}|return", lines[it["last_line"] - 1])
     assert all(
         it["first_line"] == it["last_line"] for it in call["buffers"] if it["role"] == "workspace"
     )

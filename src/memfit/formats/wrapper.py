@@ -63,10 +63,11 @@ class Wrapper:
 
     @property
     def deletions(self) -> dict[str, int]:
-        """The line at which each name goes."""
+        """The line at which each name goes, and under "" the one at which all the rest do."""
         nodes = (it for function in self.functions.values() for it in ast.walk(function))
         dying = (it.targets for it in nodes if isinstance(it, ast.Delete))
-        return {ast.unparse(name): name.lineno for names in dying for name in names}
+        lines = {ast.unparse(name): name.lineno for names in dying for name in names}
+        return lines | {"": self.call.end_lineno or 0}
 
     @property
     def sharers(self) -> dict[str, list[str]]:

@@ -79,7 +79,7 @@ class _Call:
         before, after = self._lines[:death], self._lines[death:]
         low, high = int(before.max(initial=0)), int(after[after > 0].min(initial=2**31))
         own = (self._deletions.get(it, 0) for it in (name or "").split(", "))
-        for lines in (own, self._deletions.values() if name else ()):
+        for lines in (own, self._deletions.values()) if name else ():
             if found := max((line for line in lines if low <= line <= high), default=0):
                 return found
         return low
