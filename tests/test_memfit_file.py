@@ -106,3 +106,24 @@ def test_a_long_run_is_thinned_and_keeps_its_peak_steps_and_leaks(monkeypatch, t
     assert (whole["peak_place"]["step"], len(whole["leaks"])) == (71, 1)
     for key in ("peak_bytes", "at_peak", "peak_place", "owners", "leaks", "final_bytes"):
         assert thin[key] == whole[key]
+
+
+def test_the_fixture_with_compiled_code_and_a_plan_opens_whole():
+    loaded = memfit.load(FIXTURES / "version-1-compiled.memfit")
+    summary = loaded.summary()
+    assert [len(graph["wrappers"]) for graph in summary["graphs"]] == [2, 0]
+    assert (
+        "`s.bn.running_var` is changed in place by `batch_norm`" in summary["graphs"][0]["aliasing"]
+    )
+    (plan,) = summary["plans"]
+    assert (plan["model"], round(plan["overhead"], 2)) == ("Sequential", 0.21)
+    (found,) = (
+        it for it in loaded.allocations() if (it.graph, it.buffer) == ("0/0 forward", "buf11")
+    )
+    assert (found.module, found.where, found.shape) == (
+        "Net.blocks.0.up",
+        "m.py:9",
+        "float32[512, 64]",
+    )
+    # The peak is the compiled model's, above the other's budget.
+    assert "memfit.fit" in summary["devices"]["cpu"]["remedies"][1]["advice"]

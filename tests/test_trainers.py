@@ -214,7 +214,9 @@ def test_run_fits_a_script_that_knows_nothing_of_memfit(capsys):
     done = python("-m", "memfit", "run", "--limit", "14MiB", "--budget", "14MiB", "train.py")
     assert (done.returncode, done.stdout) == (0, capsys.readouterr().out), done.stderr
     assert "memfit: fitting Sequential to 14MiB" in done.stderr
-    assert memfit.load("train.memfit").summary()["plans"][0]["recomputed"]
+    summary = memfit.load("train.memfit").summary()
+    assert summary["plans"][0]["recomputed"]
+    assert "Lower the budget." in [it["advice"] for it in summary["devices"]["cpu"]["remedies"]]
 
 
 def test_run_says_when_there_was_nothing_to_fit_or_the_budget_is_none(run):

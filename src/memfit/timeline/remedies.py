@@ -94,12 +94,13 @@ def _for_activations(moment: _Moment) -> Iterator[Remedy]:
             layers[layer_of(sites[part.site].module)] += part.nbytes
         layers[None] = int(activations["nbytes"].max())
         spare_bytes = _total(activations) - max(layers.values())
+        alive_bytes = _total(moment.alive)
         if not steps.has_backward and steps.count > 1:
             advice = "No backward pass ran. Call the model under torch.no_grad()."
             yield Remedy("no_grad", spare_bytes, advice)
-        elif moment.timeline.log.plans:
-            floor_bytes = min(it[0] for plan in moment.timeline.log.plans for it in plan.frontier)
-            above_bytes = _total(moment.alive) - floor_bytes
+        elif plans := [it for it in moment.timeline.log.plans if it.budget_bytes >= alive_bytes]:
+            floor_bytes = min(it[0] for plan in plans for it in plan.frontier)
+            above_bytes = alive_bytes - floor_bytes
             yield Remedy("recompute", min(spare_bytes, above_bytes), "Lower the budget.")
         elif not len(moment.of(Category.RECOMPUTED)):
             advice = "Recompute activations: model = memfit.fit(model, budget)."
