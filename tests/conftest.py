@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 from support import meter  # noqa: F401  Must start before any tensor is made.
+from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit.__main__ import main
 from memfit._torch.tensors import host_storages
@@ -24,7 +25,7 @@ def pytest_collection_finish():
     gc.freeze()  # Tests collect garbage often, and need not search the imported modules for it.
 
 
-_aliases = []
+_aliases = WeakIdKeyDictionary()
 
 
 @pytest.fixture(autouse=True)
@@ -34,11 +35,14 @@ def _fresh_dynamo():
     gc.collect()
     if len(objects := gc.get_objects()) > 100_000:  # Compilers import and cache as they go.
         # memfit finds tensors through the collector, so those that are left get aliases it can see.
-        left = [it for it in instances_of((torch.Tensor,), objects) if host_storages(it)]
+        own = set(map(id, _aliases.values()))
+        found = instances_of((torch.Tensor,), objects)
+        left = [*_aliases, *(it for it in found if host_storages(it) and id(it) not in own)]
         left += [it.grad for it in left if it.is_leaf and it.grad is not None]
-        del objects
+        del objects, found
         gc.freeze()
-        _aliases[:] = [tensor.detach() for tensor in left]
+        for tensor in left:
+            _aliases[tensor] = tensor.detach()
 
 
 def pytest_runtest_setup(item):

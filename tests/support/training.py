@@ -98,7 +98,8 @@ class Job:
         if budget == "floor":
             budget = self.refusal(**options).min_bytes
         elif callable(budget):
-            budget = int(budget(max(plain.peaks)))
+            left_bytes = meter.reset_peak()  # By earlier tests.
+            budget = left_bytes + int(budget(max(plain.peaks) - left_bytes))
         fitted = self.run(budget, **options)
         for got, want in zip(fitted.states, plain.states, strict=True):
             assert_same(got, want, self.tolerance)
