@@ -199,7 +199,9 @@ def test_what_the_real_profiler_writes(tmp_path):
     assert (found["peak_bytes"], recording.summary()["steps"]) == (max(totals), 3)
     assert found["at_peak"]["activation"] >= 8 * ROW_BYTES
     assert found["most_by_category"]["gradient"] == nbytes(model.parameters())
-    assert found["owners"][0]["where"].startswith("recorded.py:")
+    # The profiler's total also has what earlier profiles in this process left.
+    largest = next(it for it in found["owners"] if it["category"] != "unknown")
+    assert largest["where"].startswith("recorded.py:")
     assert [it["requested_bytes"] for it in found["ooms"]] == [2**55]
 
     rows = json.loads((tmp_path / "sums.json").read_text())[1]

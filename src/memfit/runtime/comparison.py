@@ -22,7 +22,8 @@ from memfit.runtime.reach import device_of
 from memfit.runtime.rollback import Journal
 
 Seen = dict[str, np.ndarray | None]
-_TOLERANCES = {"eager": 1e-4, "inductor": 1e-2}
+_TOLERANCES = {"eager": 1e-4, "inductor": 5e-2}
+"""Convolutions with channels last round differently, and a deep ResNet makes 2e-2 of that."""
 _HALF_PRECISION = 5e-2
 _NEGLIGIBLE = 1e-2
 """Of the typical gradient: a bias before a norm has one that is nothing but rounding."""

@@ -99,9 +99,8 @@ def _for_activations(moment: _Moment) -> Iterator[Remedy]:
             advice = "No backward pass ran. Call the model under torch.no_grad()."
             yield Remedy("no_grad", spare_bytes, advice)
         elif plans := [it for it in moment.timeline.log.plans if it.budget_bytes >= alive_bytes]:
-            floor_bytes = min(it[0] for plan in plans for it in plan.frontier)
-            above_bytes = alive_bytes - floor_bytes
-            yield Remedy("recompute", min(spare_bytes, above_bytes), "Lower the budget.")
+            floor_bytes = max(min(plan.frontier, default=(0,))[0] for plan in plans)
+            yield Remedy("recompute", alive_bytes - floor_bytes, "Lower the budget.")
         elif not len(moment.of(Category.RECOMPUTED)):
             advice = "Recompute activations: model = memfit.fit(model, budget)."
             yield Remedy("recompute", spare_bytes, advice)
