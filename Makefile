@@ -44,7 +44,7 @@ architectures: $(OTHER)/installed
 # GRAPHS names a folder of published planning problems.
 bench: $(READY)
 	$(BIN)/python benchmarks/fit.py --svg docs/frontiers.svg
-	$(BIN)/python benchmarks/fit.py --backend inductor
+	$(BIN)/python benchmarks/fit.py --backend inductor llama vit resnet
 	$(BIN)/python benchmarks/planning.py $(if $(GRAPHS),--graphs $(GRAPHS))
 	$(BIN)/python benchmarks/record.py
 	$(BIN)/python benchmarks/files.py

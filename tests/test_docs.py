@@ -1,11 +1,15 @@
 """The Python examples of the README and the manual run, and their links lead somewhere."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
+
+from memfit.cli.main import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,3 +35,28 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def commands(page):
+    blocks = re.findall(r"^```sh\n(.*?)^```$", page.read_text("utf-8"), re.M | re.S)
+    lines = re.findall(r"^(?:\w+=\S+ )?memfit (.*)", "\n".join(blocks), re.M)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+def test_the_commands_of_a_page_have_verbs_and_flags_that_exist(page):
+    verbs = typer.main.get_command(app).commands
+    for verb, *arguments in commands(page):
+        assert verbs[verb].make_context(verb, arguments, **verbs[verb].context_settings).params
+
+
+def test_the_readmes_commands_run(run, tmp_path):
+    script = "import torch\ntorch.nn.Linear(8, 8)(torch.ones(8, 8)).sum().backward()"
+    (tmp_path / "train.py").write_text(script)
+    for arguments in commands(PAGES[0]):
+        if arguments[0] == "run":
+            subprocess.run([sys.executable, "-m", "memfit", *arguments], cwd=tmp_path, check=True)
+            run("export", "train.memfit", "-o", "snapshot.pickle")
+        else:
+            assert run(*arguments)[0] == 0
+    assert (tmp_path / "run.html").exists()
