@@ -91,8 +91,7 @@ class _Rewrite:
 
     def _copy(self, near: Op, source: Ref, value: int) -> None:
         args = (source, self.values[value].layout)
-        place = {"is_backward": near.is_backward, "modules": near.modules, "lines": near.lines}
-        self._ops.append(Op(kernels.relayout, args, {}, (value,), **place))  # type: ignore[arg-type]
+        self._ops.append(Op(kernels.relayout, args, {}, (value,), **near.place))
 
     def _traced(self, op: Op, ref: Ref) -> Ref:
         if ref.value in self._twins and ref.value not in self._restored:

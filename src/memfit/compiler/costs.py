@@ -14,6 +14,7 @@ from memfit.compiler import estimates, kernels
 from memfit.compiler.execute import State, generator_state, run_of, set_generator_state
 from memfit.compiler.ir import Layout, Op, Ref, Value, allocated_bytes, mapped
 from memfit.compiler.measurements import Measurement, measurements_for
+from memfit.compiler.slicing.loop import Loop
 
 COST_SOURCES = ("model", "measure")
 
@@ -41,6 +42,8 @@ class Costs:
 
     def of(self, op: Op, values: Sequence[Value], room_bytes: int) -> Cost:
         """Runs a stand-in for the operator once, if even the high estimate fits `room_bytes`."""
+        if isinstance(op.target, Loop):
+            return self._of_loop(op.target, room_bytes)
         key = _signature(op, values)
         found = self._measurements.get(key)
         if found is None or (self._timed and found.seconds is None):
@@ -51,6 +54,15 @@ class Costs:
         if found is None:
             return Cost(seconds, self._most_workspace_bytes(op, values, room_bytes), False)
         return Cost(seconds, found.workspace_bytes + estimates.generator_bytes(op), True)
+
+    def _of_loop(self, loop: Loop, room_bytes: int) -> Cost:
+        inner: list[Cost] = []
+
+        def cost_of(op: Op, values: Sequence[Value]) -> Cost:
+            inner.append(self.of(op, values, room_bytes))
+            return inner[-1]
+
+        return Cost(*loop.cost(self.size, cost_of), all(cost.is_measured for cost in inner))
 
     def is_unknown(self, op: Op, values: Sequence[Value]) -> bool:
         """A custom operator that has never been seen to run."""

@@ -26,7 +26,7 @@ class _Rates(NamedTuple):
 _CPU_CORE = _Rates(9.5e10, 9.5e10, 1.1e10, 1e-5)
 _ACCELERATOR = _Rates(4e13, 3e14, 1.5e12, 5e-6)
 
-_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_int_mm"})
+_PRODUCTS = frozenset({"mm", "addmm", "addmm_", "bmm", "baddbmm", "_scaled_mm", "_int_mm"})
 _CPU_NANOSECONDS = {
     "batch_norm_backward": 0.7,
     "batch_norm": 3.7,
@@ -121,7 +121,7 @@ def _nanoseconds(name: str) -> float:
 def _flops(name: str, op: Op, outputs: Sequence[Layout]) -> float:
     shapes = [ref.layout.shape for ref in op.refs]
     if name in _PRODUCTS:
-        left, right = shapes[1:3] if name in ("addmm", "baddbmm") else shapes[:2]
+        left, right = shapes[1:3] if "add" in name else shapes[:2]
         return 2 * math.prod(left) * right[-1]
     if name == "convolution":
         per_filter = math.prod(shapes[0]) if op.args[6] else outputs[0].numel

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -84,6 +84,26 @@ def assemble(
         reusable = (forms[value] for value in dying if value in forms and value not in shared)
         program.append(run_of(item, values, next(reusable, item.target), (*dying, *unread)))
     return program[::-1], wanted
+
+
+class Footprint(NamedTuple):
+    """What a program holds of the values that it makes, without any workspace."""
+
+    before_bytes: int
+    during_bytes: int
+
+
+def footprints(
+    runs: Sequence[Run], values: Sequence[Value], size: Callable[[Value], int]
+) -> Iterator[Footprint]:
+    live: dict[int, int] = {}
+    live_bytes = 0
+    for run in runs:
+        written = {value: size(values[value]) for value in run.op.writes}
+        fresh_bytes = sum(written.values())
+        yield Footprint(live_bytes, live_bytes + fresh_bytes * (run.call is run.op.target))
+        live |= written
+        live_bytes += fresh_bytes - sum(live.pop(value, 0) for value in run.frees)
 
 
 def run_of(

@@ -136,6 +136,14 @@ class Op:
     """The `id` and class name of each module that it is in, from the outermost."""
     lines: tuple[tuple[str, int, str], ...] = ()
     """The file, line and function of each call that it was traced in, from the outermost."""
+    sequence: int | None = None
+    """Autograd's number, which a backward operator shares with its forward one."""
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """The fields that an operator which is added beside this one takes over."""
+        names = ("is_backward", "modules", "lines", "sequence")
+        return {name: getattr(self, name) for name in names}
 
     @functools.cached_property
     def refs(self) -> tuple[Ref, ...]:

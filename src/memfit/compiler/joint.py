@@ -125,7 +125,8 @@ class Joint:
                 ops.append(passed_on)
                 continue
             for value in sorted(missing - zeroed):
-                ops.append(Op(kernels.zeros, (self.values[value].layout,), {}, (value,)))
+                layout = self.values[value].layout
+                ops.append(Op(kernels.zeros, (layout,), {}, (value,), **op.place))
             zeroed |= missing
             ops.append(op)
         return ops

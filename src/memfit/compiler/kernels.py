@@ -103,6 +103,8 @@ def in_place_forms(op: Op, values: Sequence[Value]) -> dict[int, Callable[..., A
     """For each value that `op` could write its output over, a function that does so."""
     if len(op.outputs) != 1 or op.outputs[0] is None:
         return {}
+    if op.target is not relayout and not is_operator(op.target):
+        return {}
     output = values[op.outputs[0]]
     forms = {}
     for position, ref in enumerate(op.args):
@@ -123,7 +125,7 @@ def _in_place_form(target: Any, position: int) -> Callable[..., Any] | None:
     if target is relayout:
         return lambda tensor, _: tensor
     name = name_of(target)
-    if not is_operator(target) or name not in ELEMENTWISE:
+    if name not in ELEMENTWISE:
         return None
     overload = overload_of(target)
     if name.endswith("_backward"):

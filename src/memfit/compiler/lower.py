@@ -161,6 +161,7 @@ class _Lowering:
             is_backward=is_backward(node),
             modules=self.captured.owner + modules_of(node),
             lines=lines_of(node),
+            sequence=node.meta.get("seq_nr"),
         )
         if draws and op.is_backward:
             op = dataclasses.replace(op, rerun=Rerun.NEVER)
@@ -273,8 +274,7 @@ def _split_dropout(op: Op, written: Sequence[Ref]) -> list[Op]:
     def masked(tensor: Ref, mask: Ref, keep: float) -> Op:
         args = (tensor, mask, keep, written[0].layout)
         outputs = (written[0].value,)
-        place = {"is_backward": op.is_backward, "modules": op.modules, "lines": op.lines}
-        return Op(kernels.apply_mask, args, {}, outputs, **place)  # type: ignore[arg-type]
+        return Op(kernels.apply_mask, args, {}, outputs, **op.place)
 
     if op.target is aten.native_dropout_backward.default and op.args[2] > 0:
         return [masked(op.args[0], op.args[1], 1 / op.args[2])]

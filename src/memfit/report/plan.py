@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +27,16 @@ class Recomputed(NamedTuple):
     overhead: float
 
 
+class Split(NamedTuple):
+    """Operators that run on some of their rows at a time."""
+
+    module: str
+    operators: Mapping[str, int]
+    """Of both passes, with the forward ones that a backward slice runs again."""
+    slices: int
+    overhead: float
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """Peaks count every tensor on the device. An overhead of 0.1 is a step that is 10% slower."""
@@ -47,6 +57,7 @@ class Plan:
     """No plan within the budget can cost less, for this graph and these costs."""
     aliasing: tuple[str, ...] = ()
     """What the captured graphs change in place, and what shares memory."""
+    split: tuple[Split, ...] = ()
 
     @property
     def gap(self) -> float:
@@ -84,27 +95,32 @@ class Plan:
             f"{math.ceil(round(1000 * self.gap, 6)) / 1000:.1%} slower than the best possible for "
             "this graph and these costs",
             f"  floor  {format_size(lowest.peak_bytes)} at {lowest.overhead:+.1%}",
-            "  recomputed, by module:" if self.recomputed else "  nothing is recomputed",
-            *self._rows(),
+            *["  split, by module:"] * bool(self.split),
+            *_rows(self.split),
+            *["  recomputed, by module:"] * bool(self.recomputed),
+            *["  nothing is recomputed"] * (not self.recomputed and not self.split),
+            *_rows(self.recomputed),
             *(f"  aliasing: {fact}" for fact in self.aliasing[:_FACTS]),
             *[f"  aliasing: {len(self.aliasing) - _FACTS} more"] * (len(self.aliasing) > _FACTS),
             *(f"  note: {note}" for note in self.notes),
         ]
         return "\n".join(lines)
 
-    def _rows(self) -> list[str]:
-        shown, rest = self.recomputed[:_ROWS], self.recomputed[_ROWS:]
-        width = max((len(row.module) for row in shown), default=0)
-        rows = []
-        for row in shown:
-            ranked = sorted(row.operators.items(), key=lambda pair: -pair[1])
-            operators = [f"{count} {name}" for name, count in ranked[:4]] + ["..."] * (
-                len(ranked) > 4
-            )
-            rows.append(f"    {row.overhead:+6.1%}  {row.module:<{width}}  {', '.join(operators)}")
-        if rest:
-            rows.append(f"    {sum(row.overhead for row in rest):+6.1%}  {len(rest)} more modules")
-        return rows
+
+def _rows(every: Sequence[Recomputed | Split]) -> list[str]:
+    shown, rest = every[:_ROWS], every[_ROWS:]
+    width = max((len(row.module) for row in shown), default=0)
+    rows = []
+    for row in shown:
+        ranked = sorted(row.operators.items(), key=lambda pair: -pair[1])
+        operators = [f"{count} {name}" for name, count in ranked[:4]] + ["..."] * (len(ranked) > 4)
+        slices = f"{row.slices} slices of " if isinstance(row, Split) else ""
+        rows.append(
+            f"    {row.overhead:+6.1%}  {row.module:<{width}}  {slices}{', '.join(operators)}"
+        )
+    if rest:
+        rows.append(f"    {sum(row.overhead for row in rest):+6.1%}  {len(rest)} more modules")
+    return rows
 
 
 def svg_file(path: str | os.PathLike[str]) -> Path:

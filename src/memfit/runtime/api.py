@@ -31,8 +31,9 @@ def fit(
     costs: str = "model",
     capture: bool = True,
     solver: str = "anneal",
+    split: bool = True,
 ) -> Model:
-    """Keeps every training step of `model` within `budget`, by recomputing activations.
+    """Keeps every training step of `model` within `budget`, by recomputing and splitting.
 
     A module is fitted in place and returned. A function, such as a model with its loss, is
     wrapped. Planning happens at the first call, which raises `BudgetError` if nothing fits.
@@ -46,6 +47,7 @@ def fit(
         costs: "model" estimates each operator's time, and "measure" times it once.
         capture: False gives all code the fallback, which also allows double backward.
         solver: "anneal" searches. "exact" finds the best plan there is, for a few dozen operators.
+        split: False never runs an operator in slices, which changes the order of its sums.
     """
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"fit() takes a module or a function, not {model!r}.")
@@ -59,7 +61,7 @@ def fit(
     if backend == "inductor" and not capture:
         raise ValueError('backend="inductor" compiles captured graphs, so it needs capture=True.')
     warn_if_untested()
-    options = Options(parse_budget(budget), backend, costs, bool(capture), solver)
+    options = Options(parse_budget(budget), backend, costs, bool(capture), solver, bool(split))
     optimizers = None if optimizer is None else as_optimizers(optimizer)
 
     fitted = fitted_of(model)

@@ -8,10 +8,11 @@ from torch import nn
 
 from memfit._torch.tensors import name_of
 from memfit.compiler.ir import Op
-from memfit.planner.graph import Schedule
-from memfit.report.plan import Plan, Recomputed, Threshold
+from memfit.compiler.slicing.loop import stood_for
+from memfit.report.plan import Plan, Recomputed, Split, Threshold
 from memfit.runtime.pilot import Latest, Pilot, lean_resume, turn_bytes
-from memfit.runtime.scheduler import Problem
+from memfit.runtime.problem import Route
+from memfit.runtime.step_graph import StepGraph
 from memfit.runtime.trace import GraphCall, StretchCall
 from memfit.sizes import format_size
 from memfit.timeline.owners import any_layer
@@ -38,40 +39,40 @@ def describe(pilot: Pilot, latest: Latest, modules: Sequence[nn.Module]) -> Plan
     room_bytes = latest.budget_bytes - ground.base_bytes - ground.reserve_bytes
     notes = list(latest.notes)
     if latest.choice:
-        problem, schedule = latest.choice.problem, latest.choice.schedule
+        problem, route = latest.choice.problem, latest.choice.route
         peak_bytes = latest.choice.peak_bytes
         notes += latest.choice.notes
     else:
         problem = scheduler.problem(trace, latest.scenario, 0)
-        schedule = problem.schedule(room_bytes) or problem.leanest
-        peak_bytes = schedule.peak_bytes
+        route = problem.route(room_bytes) or problem.leanest
+        peak_bytes = route.peak_bytes
     step_seconds = problem.step.graph.cost_seconds or 1.0
     points = problem.points()
     frontier = [Threshold(ground.base_bytes + peak, extra / step_seconds) for peak, extra in points]
     names = ModuleNames(modules)
-    recomputed = _recomputed(problem, schedule, names, step_seconds, again=1)
-    least_seconds = problem.frontier.least_extra_seconds(room_bytes)
+    recomputed = _recomputed(route, names, step_seconds, again=1)
+    least_seconds = problem.least_extra_seconds(room_bytes)
 
-    if peak_bytes > room_bytes:
+    is_lean = peak_bytes > room_bytes
+    if is_lean:
         # No plan fits, so every step runs lean: its backward pass redoes the forward pass.
         lean = scheduler.problem(trace, latest.scenario, 0, lean_resume(trace))
-        schedule = lean.schedule(room_bytes) or lean.leanest
+        route = lean.route(room_bytes) or lean.leanest
         forward_bytes = (latest.lean_bytes or 0) + ground.stale_bytes
-        peak_bytes = max(schedule.peak_bytes, forward_bytes, turn_bytes(lean))
-        recomputed = _recomputed(lean, schedule, names, step_seconds, again=0)
-        frontier.append(
-            Threshold(ground.base_bytes + peak_bytes, sum(r.overhead for r in recomputed))
-        )
+        peak_bytes = max(route.peak_bytes, forward_bytes, turn_bytes(lean))
+        recomputed = _recomputed(route, names, step_seconds, again=0)
         notes = [note for note in notes if not note.startswith("the latest call")]
+    overhead = sum(row.overhead for row in recomputed) + route.slicing_seconds / step_seconds
     return Plan(
         budget_bytes=latest.budget_bytes,
         peak_bytes=ground.base_bytes + peak_bytes,
-        unfitted_bytes=ground.base_bytes + problem.frontier.unfitted_bytes,
-        overhead=sum(row.overhead for row in recomputed),
+        unfitted_bytes=ground.base_bytes + problem.unfitted_bytes,
+        overhead=overhead,
         least_overhead=least_seconds / step_seconds,
-        frontier=tuple(frontier),
+        frontier=(*frontier, *[Threshold(ground.base_bytes + peak_bytes, overhead)] * is_lean),
         recomputed=recomputed,
-        notes=(*_notes(pilot, latest, problem), *notes),
+        split=_split(route, names, step_seconds),
+        notes=(*_notes(pilot, latest, route.step), *notes),
         aliasing=_aliasing(latest),
         backend=scheduler.backend,
         rank=_rank(),
@@ -79,20 +80,20 @@ def describe(pilot: Pilot, latest: Latest, modules: Sequence[nn.Module]) -> Plan
 
 
 def _recomputed(
-    problem: Problem, schedule: Schedule, names: ModuleNames, step_seconds: float, again: int
+    route: Route, names: ModuleNames, step_seconds: float, again: int
 ) -> tuple[Recomputed, ...]:
     """`again` is how many of a forward operator's runs in this schedule are not repeats."""
     operators: dict[str, Counter[str]] = defaultdict(Counter)
     seconds: dict[str, float] = defaultdict(float)
-    step = problem.step
-    for index, runs in Counter(schedule.order).items():
+    step = route.step
+    for index, runs in Counter(route.schedule.order).items():
         owner = step.owners.get(index)
         if owner is None or not isinstance(owner.item, Op | None):
             continue
         repeats = runs - (1 if owner.item and owner.item.is_backward else again)
         if repeats:
             where = names.of(owner.item) if owner.item else step.graph.operators[index].name
-            for op in (*owner.fused, owner.item):
+            for op in (*owner.fused, *stood_for(owner.item)) if owner.item else (None,):
                 operators[where][name_of(op.target) if op else "stretch"] += repeats
             seconds[where] += repeats * step.graph.operators[index].cost_seconds
     rows = (
@@ -102,7 +103,22 @@ def _recomputed(
     return tuple(sorted(rows, key=lambda row: -row.overhead))
 
 
-def _notes(pilot: Pilot, latest: Latest, problem: Problem) -> Iterator[str]:
+def _split(route: Route, names: ModuleNames, step_seconds: float) -> tuple[Split, ...]:
+    """What slicing costs is shared out by the time of the loops."""
+    operators: dict[str, Counter[str]] = defaultdict(Counter)
+    seconds: dict[str, float] = defaultdict(float)
+    slices: dict[str, int] = defaultdict(int)
+    for index, op in route.step.loops.items():
+        where = names.of(op)
+        operators[where].update(name_of(inner.target) for inner in stood_for(op))
+        seconds[where] += route.step.graph.operators[index].cost_seconds
+        slices[where] = max(slices[where], op.target.slices)  # type: ignore[attr-defined]
+    share = route.slicing_seconds / step_seconds / (sum(seconds.values()) or 1.0)
+    rows = (Split(it, dict(operators[it]), slices[it], seconds[it] * share) for it in seconds)
+    return tuple(sorted(rows, key=lambda row: -row.overhead))
+
+
+def _notes(pilot: Pilot, latest: Latest, step: StepGraph) -> Iterator[str]:
     calls = latest.trace.calls
     stretches = [call for call in calls if isinstance(call, StretchCall)]
     if len(calls) - len(stretches) > 1:
@@ -113,11 +129,11 @@ def _notes(pilot: Pilot, latest: Latest, problem: Problem) -> Iterator[str]:
             f"fallback: {sum(call.operators for call in stretches)} operators were not captured "
             f"({places}); they are recomputed in whole stretches, and their peak is an estimate"
         )
-    elif not problem.step.is_measured:
+    elif not step.is_measured:
         yield "the workspace of some operators could not be measured, and is estimated"
-    if problem.step.outside_loss_bytes:
+    if step.outside_loss_bytes:
         yield (
-            f"{format_size(problem.step.outside_loss_bytes)} is allowed for the loss outside the "
+            f"{format_size(step.outside_loss_bytes)} is allowed for the loss outside the "
             "model; fit a function that returns the loss to have it planned"
         )
     if not pilot.optimizers.alive():

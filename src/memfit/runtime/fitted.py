@@ -40,6 +40,7 @@ class Options:
     costs: str
     capture: bool
     solver: str = "anneal"
+    split: bool = True
 
 
 class Fitted:
@@ -144,7 +145,8 @@ class Fitted:
     def _pilot_for(self, device: torch.device) -> Pilot:
         if self.pilot is None or self.pilot.device != device:
             options = self.options
-            scheduler = Scheduler(Costs(device, options.costs), options.backend, options.solver)
+            costs = Costs(device, options.costs)
+            scheduler = Scheduler(costs, options.backend, options.solver, options.split)
             self.pilot = Pilot(device, options.budget, self._optimizers, scheduler)
         return self.pilot
 

@@ -14,12 +14,14 @@ from memfit._torch.engines import Sharding
 from memfit.compiler.costs import Costs
 from memfit.compiler.ir import allocated_bytes
 from memfit.compiler.joint import Joint
+from memfit.compiler.slicing.rewrite import slice_sizes
 from memfit.runtime import census, reserved
 from memfit.runtime.budget import Budget, available_bytes
 from memfit.runtime.ledger import Ledger
 from memfit.runtime.optimizers import OptimizerNeeds, Optimizers
+from memfit.runtime.problem import Problem
 from memfit.runtime.programs import CallPlan, lean_plan
-from memfit.runtime.scheduler import Choice, Problem, Scheduler
+from memfit.runtime.scheduler import Choice, Scheduler
 from memfit.runtime.trace import GraphCall, Resume, Scenario, Trace
 
 UNLIMITED = sys.maxsize // 4
@@ -104,7 +106,8 @@ class Pilot:
         self.latest: Latest | None = None
         self.last_ledger: Ledger | None = None
         self._habits: dict[object, Habits] = {}
-        self._lean_plans: weakref.WeakKeyDictionary[Joint, CallPlan] = weakref.WeakKeyDictionary()
+        self._lean_plans: weakref.WeakKeyDictionary[Joint, dict[int | None, CallPlan]]
+        self._lean_plans = weakref.WeakKeyDictionary()
         self._served: weakref.WeakKeyDictionary[Problem, int] = weakref.WeakKeyDictionary()
         self._limit_bytes = budget.nbytes
 
@@ -145,7 +148,7 @@ class Pilot:
         problem = self.scheduler.problem(trace, scenario, probe_bytes)
         if self.budget.ratio is None:
             return self._served_bytes(problem, ground)
-        highest = lowest = ground.base_bytes + problem.frontier.unfitted_bytes
+        highest = lowest = ground.base_bytes + problem.unfitted_bytes
         if self.budget.ratio < 1:
             lowest = ground.base_bytes + problem.leanest.peak_bytes
         if lean_bytes is not None:
@@ -177,10 +180,15 @@ class Pilot:
     def learn(self, trace: Trace, habits: Habits) -> None:
         self._habits[_outline(trace)] = habits
 
-    def lean(self, joint: Joint, probe_bytes: int) -> CallPlan:
-        if joint not in self._lean_plans:
-            self._lean_plans[joint] = lean_plan(joint, self.costs, probe_bytes)
-        return self._lean_plans[joint]
+    def lean(self, joint: Joint, probe_bytes: int, room_bytes: int = 0) -> CallPlan:
+        """With the largest slices that fit the room, or else the leanest there is."""
+        plans = self._lean_plans.setdefault(joint, {})
+        for size in (None, *(slice_sizes([joint]) if self.scheduler.may_split else ())):
+            if size not in plans:
+                plans[size] = lean_plan(joint, self.costs, probe_bytes, slice_bytes=size)
+            if plans[size].forward_bytes <= room_bytes:
+                return plans[size]
+        return min(plans.values(), key=lambda plan: plan.forward_bytes)
 
     def scenarios(self, trace: Trace, ground: Ground) -> list[Scenario]:
         """What to plan for, best first. A wrong guess is noticed before the backward pass."""

@@ -8,9 +8,10 @@ from typing import Any
 
 from memfit.compiler import kernels
 from memfit.compiler.costs import Costs
-from memfit.compiler.execute import Emit, Run, State, assemble
+from memfit.compiler.execute import Emit, Run, State, assemble, footprints
 from memfit.compiler.ir import Op
 from memfit.compiler.joint import Joint
+from memfit.compiler.slicing.rewrite import passes_of
 from memfit.planner.graph import Schedule
 from memfit.planner.verify import Moment
 from memfit.runtime.step_graph import Owner, StepGraph
@@ -95,20 +96,24 @@ def split(
 
 
 def lean_plan(
-    joint: Joint, costs: Costs, room_bytes: int, saved: frozenset[int] = frozenset()
+    joint: Joint,
+    costs: Costs,
+    room_bytes: int,
+    saved: frozenset[int] = frozenset(),
+    slice_bytes: int | None = None,
 ) -> CallPlan:
     """The forward pass alone, keeping nothing but `saved` that can be recomputed."""
+    ops = joint.forward
+    if slice_bytes is not None:
+        ops = passes_of(joint, joint.backward(()), slice_bytes, is_redone=False).forward
     keep = joint.roots | joint.result_values | saved
-    program, _ = assemble(joint.forward, joint.values, keep, joint.shared)
-    live_bytes = peak_bytes = 0
-    for run in program:
-        assert isinstance(run, Run)
-        written = sum(costs.size(joint.values[value]) for value in run.op.writes)
-        workspace_bytes = costs.of(run.op, joint.values, room_bytes).workspace_bytes
-        fresh = written if run.call is run.op.target else 0
-        peak_bytes = max(peak_bytes, live_bytes + fresh + workspace_bytes)
-        own = (value for value in run.frees if value not in joint.given)
-        live_bytes += written - sum(costs.size(joint.values[value]) for value in own)
+    program, _ = assemble(ops, joint.values, keep, joint.shared)
+    runs = [run for run in program if isinstance(run, Run)]
+    peaks = (
+        held.during_bytes + costs.of(run.op, joint.values, room_bytes).workspace_bytes
+        for run, held in zip(runs, footprints(runs, joint.values, costs.size), strict=True)
+    )
+    peak_bytes = max(peaks, default=0)
     return CallPlan(_watching(joint, program, costs), saved=saved, forward_bytes=peak_bytes)
 
 

@@ -15,6 +15,7 @@ from memfit._torch.compilations import Capture
 from memfit._torch.tensors import name_of
 from memfit.compiler import kernels
 from memfit.compiler.ir import Op, needed_ops
+from memfit.compiler.slicing.loop import stood_for
 from memfit.errors import BudgetError
 from memfit.planner.graph import Rerun
 from memfit.report.plan import Plan
@@ -51,7 +52,7 @@ class Publisher:
         if latest is None or not listeners:
             return
         choice = latest.choice
-        key = hash((latest.trace, choice and (choice.schedule.order, choice.is_compiled)))
+        key = hash((latest.trace, choice and (choice.route.schedule.order, choice.is_compiled)))
         plan = functools.cache(lambda: describe(pilot, latest, modules))
         for listener in (it for it in listeners if key not in self._told[it]):
             self._told[listener].add(key)
@@ -64,7 +65,12 @@ class Publisher:
 
     def _as_recorded(self, plan: Plan, device: str) -> FittedPlan:
         names = {field.name for field in dataclasses.fields(FittedPlan)} - {"model", "device"}
-        return FittedPlan(self._name, device, **{name: getattr(plan, name) for name in names})
+        fields = {name: getattr(plan, name) for name in names}
+        fields["notes"] += tuple(
+            f"{row.module} runs in {row.slices} slices, at {row.overhead:+.1%}"
+            for row in plan.split
+        )
+        return FittedPlan(self._name, device, **fields)
 
 
 def log_refusal(error: BudgetError, budget_bytes: int, trace: Trace | None) -> None:
@@ -100,6 +106,7 @@ def _plan(plan: Plan, latest: Latest, names: ModuleNames, capture: Capture) -> J
         "notes": plan.notes,
         "aliasing": capture.aliasing,
         "recomputed_by_module": [row._asdict() for row in plan.recomputed],
+        "split": [row._asdict() for row in plan.split],
         "calls": [_call(latest, at, names) for at in own],
         "uncaptured": [it.where for _, it in calls if isinstance(it, StretchCall)],
     }
@@ -140,8 +147,8 @@ def _repeats(latest: Latest, index: int, call: GraphCall) -> Iterator[Op]:
         yield from (joint.forward[at] for at in needed_ops(joint.forward, wanted, joint.roots))
         return
     seen: set[Op] = set()
-    for owner in map(choice.problem.step.owners.get, choice.schedule.order):
+    for owner in map(choice.route.step.owners.get, choice.route.schedule.order):
         if owner and owner.call == index and isinstance(owner.item, Op):
-            for op in (*owner.fused, owner.item):
+            for op in (*owner.fused, *stood_for(owner.item)):
                 yield from [op] * (op in seen)
                 seen.add(op)

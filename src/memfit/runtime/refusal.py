@@ -62,7 +62,7 @@ def explain(
     floor = pilot.cautious_floor(trace, ground, probe_bytes, lean_bytes)
     frugal = pilot.floor(trace, pilot.scenarios(trace, ground)[-1], ground, probe_bytes, lean_bytes)
     frugal.problem.learn_from(floor.problem)
-    is_measured = floor.problem.step.is_measured and not ground.optimizer.is_estimate
+    is_measured = floor.problem.leanest.step.is_measured and not ground.optimizer.is_estimate
     parts = [*_resident(modules, ground), *_at_peak(modules, floor)]
     advice = _ADVICE
     if step.budget_bytes < budget(frugal) < 0.98 * budget(floor) and not ran_out:
@@ -190,13 +190,12 @@ def _resident(modules: Sequence[nn.Module], ground: Ground) -> list[tuple[int, s
 
 def _at_peak(modules: Sequence[nn.Module], floor: Floor) -> list[tuple[int, str]]:
     gradients = (floor.gradient_bytes, "gradients")
-    schedule = floor.problem.leanest
+    step, schedule, _ = floor.problem.leanest
     if floor.forward_bytes > schedule.peak_bytes:
         return [
             gradients,
             (floor.forward_bytes, "the first forward pass, and a loss outside the model"),
         ]
-    step = floor.problem.step
 
     def footprint(index: int) -> int:
         op = step.graph.operators[index]
@@ -220,7 +219,8 @@ def _at_peak(modules: Sequence[nn.Module], floor: Floor) -> list[tuple[int, str]
     )
     if owner and isinstance(owner.item, Op):
         where = ModuleNames(modules).of(owner.item)
-        name = f"the operator {name} in {where}, with its inputs, outputs and workspace"
+        what = "slices of operators" if index in step.loops else f"the operator {name}"
+        name = f"{what} in {where}, with inputs, outputs and workspace"
     own_bytes = min(own_bytes, schedule.peak_bytes)
     held = (schedule.peak_bytes - own_bytes, "activations and outputs that are held meanwhile")
     return [gradients, (own_bytes, name), held]

@@ -12,7 +12,7 @@ from memfit.allocator.schedules import serves
 from memfit.compiler.ir import requested_bytes
 from memfit.formats.snapshot_file import log_of
 from memfit.runtime.budget import cuda_capacity_bytes
-from memfit.runtime.scheduler import Problem
+from memfit.runtime.problem import Problem
 from memfit.timeline.timeline import timelines_of
 
 _STEP = 0.01
@@ -42,10 +42,10 @@ def served_bytes(
     """The most room, up to `room_bytes`, whose plan is served; if none is, the least there is."""
     make = allocator_now(device)
     requested = functools.partial(requested_bytes, device=device)
-    while schedule := problem.schedule(room_bytes):
-        if serves(make(), problem.step.graph, schedule.order, lasting_bytes, requested):
+    while route := problem.route(room_bytes):
+        if serves(make(), route.step.graph, route.schedule.order, lasting_bytes, requested):
             break
-        lower_bytes = int(schedule.peak_bytes * (1 - _STEP))
+        lower_bytes = int(route.peak_bytes * (1 - _STEP))
         if not problem.fits(lower_bytes):
             return problem.leanest.peak_bytes
         room_bytes = lower_bytes

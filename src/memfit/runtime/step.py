@@ -18,9 +18,10 @@ from memfit.runtime import census, hints
 from memfit.runtime.ledger import Ledger
 from memfit.runtime.observer import Observer
 from memfit.runtime.pilot import UNLIMITED, Latest, Pilot
+from memfit.runtime.problem import Problem
 from memfit.runtime.programs import CallPlan, lean_plan
 from memfit.runtime.rollback import Journal
-from memfit.runtime.scheduler import Choice, Problem
+from memfit.runtime.scheduler import Choice
 from memfit.runtime.stretch import StretchWriter
 from memfit.runtime.trace import GraphCall, Scenario, StretchCall, Trace
 from memfit.sizes import format_size
@@ -77,9 +78,16 @@ class Step:
             assert self.choice is not None
             return self.choice.plans[index]
         self._turn_lean()
-        plan = self.pilot.lean(call.joint, self.probe_bytes)
+        plan = self.pilot.lean(call.joint, self.probe_bytes, self._lean_room_bytes())
         self._check_lean(plan.forward_bytes)
         return self._hinted(index, call.joint) or plan
+
+    def _lean_room_bytes(self) -> int:
+        """A ratio counts from the floor, which a lean pass must then not raise."""
+        if self.pilot.budget.ratio is not None and self.pilot.budget.ratio < 1:
+            return 0
+        held_bytes = self.ledger.live_bytes - self._hinted_bytes + self.ground.stale_bytes
+        return self.room_bytes - held_bytes
 
     def _hinted(self, index: int, joint: Joint) -> CallPlan | None:
         pilot = self.pilot

@@ -1,6 +1,6 @@
 """Builds the planner's graph for a whole step: every call, the caller, and the optimizer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from memfit.compiler.costs import Costs
 from memfit.compiler.execute import Emit
 from memfit.compiler.ir import Op
 from memfit.compiler.joint import Joint
+from memfit.compiler.slicing.loop import Loop
+from memfit.compiler.slicing.rewrite import Passes, passes_of
 from memfit.planner.graph import Graph, Operator, Rerun
 from memfit.runtime.trace import Flow, GraphCall, Resume, Scenario, StretchCall, Trace
 
@@ -36,6 +38,12 @@ class Owner(NamedTuple):
     """What runs before the item, in the same kernel."""
 
 
+class Slicing(NamedTuple):
+    slice_bytes: int
+    tangents: Mapping[int, frozenset[int]]
+    """By call. What a forward loop must leave whole depends on the backward pass."""
+
+
 @dataclass(frozen=True)
 class StepGraph:
     graph: Graph
@@ -49,28 +57,45 @@ class StepGraph:
     outside_loss_bytes: int
     is_measured: bool
 
+    @property
+    def loops(self) -> dict[int, Op]:
+        """The operators that run in slices."""
+        items = ((index, owner.item) for index, owner in self.owners.items())
+        return {k: op for k, op in items if isinstance(op, Op) and isinstance(op.target, Loop)}
+
 
 def build(
-    trace: Trace, scenario: Scenario, costs: Costs, room_bytes: int, resume: Resume | None = None
+    trace: Trace,
+    scenario: Scenario,
+    resume: Resume | None,
+    costs: Costs,
+    fuses: bool,
+    room_bytes: int,
+    slicing: Slicing | None,
 ) -> StepGraph:
-    """With `resume`, only the backward pass. `room_bytes` is what a probe may take."""
-    return _Builder(trace, scenario, costs, room_bytes).build(resume)
+    """With `resume`, only the backward pass. `room_bytes` is what a probe may take.
 
-
-def build_fused(trace: Trace, scenario: Scenario, costs: Costs, room_bytes: int) -> StepGraph:
-    """The whole step, with one operator for each kernel that Inductor is expected to make."""
-    builder = _Builder(trace, scenario, costs, room_bytes)
-    builder.fuses = True
-    return builder.build(None)
+    `fuses` makes one operator of each kernel that Inductor is expected to make.
+    """
+    return _Builder(trace, scenario, costs, fuses, room_bytes, slicing).build(resume)
 
 
 class _Builder:
-    def __init__(self, trace: Trace, scenario: Scenario, costs: Costs, room_bytes: int) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        scenario: Scenario,
+        costs: Costs,
+        fuses: bool,
+        room_bytes: int,
+        slicing: Slicing | None,
+    ) -> None:
         self.trace, self.scenario, self.costs, self.room_bytes = trace, scenario, costs, room_bytes
+        self.fuses, self.slicing = fuses, slicing
         self.sizes = [slot.nbytes for slot in trace.slots]  # Slot `k` is storage `k`.
         self.operators: list[Operator] = []
         self.owners: dict[int, Owner] = {}
-        self.is_measured, self.fuses = True, False
+        self.is_measured = True
         self.kernels: dict[Op, fusion.Kernel | None] = {}
         self.storages: list[dict[int, int]] = [{} for _ in trace.calls]
         """For each call, where its values are. Those from outside the step are nowhere."""
@@ -193,15 +218,22 @@ class _Builder:
     def graph_forward(self, index: int, call: GraphCall) -> list[int]:
         joint, where, slots = call.joint, self.storages[index], dict(call.output_slots)
         where.update(call.input_slots)
+        forward, backward = joint.forward, joint.full_backward
+        if self.slicing:
+            forward, backward = self.passes(joint, self.slicing.tangents[index], is_redone=False)
         if self.fuses:
-            later = joint.shared.union(*(op.reads for op in joint.full_backward))
-            self.kernels |= fusion.fused(joint.forward, joint.values, later)
-        for op in joint.forward:
+            later = joint.shared.union(*(op.reads for op in backward))
+            self.kernels |= fusion.fused(forward, joint.values, later)
+        for op in forward:
             self.add(index, joint, op, op.rerun, slots)
         self.roots[index] += [where[value] for value in sorted(joint.roots) if value in where]
         return [
             where[value] for value in sorted(joint.given | joint.result_values) if value in where
         ]
+
+    def passes(self, joint: Joint, arriving: frozenset[int], is_redone: bool) -> Passes:
+        slice_bytes = self.slicing.slice_bytes if self.slicing else None
+        return passes_of(joint, joint.backward(arriving), slice_bytes, is_redone)
 
     def stretch_forward(self, index: int, call: StretchCall) -> list[int]:
         self.is_measured = False
@@ -291,10 +323,11 @@ class _Builder:
                 self.mark("a finished gradient", outputs=[gradient])
                 self.send(index, flows[number], gradient)
             return
-        ops = backward.ops[len(joint.forward) :]
+        forward, ops = self.passes(joint, arriving, is_redone=held is not None)
         if self.fuses:
             self.kernels |= fusion.fused(ops, joint.values, emits)
-        for op in ops if held is None else _with_missing(joint, ops, held):
+        present = None if held is None else held.union(joint.tangents.values())
+        for op in ops if present is None else _with_missing(forward, ops, present):
             is_replay = held is not None and op.rerun is Rerun.AFTER_FIRST
             self.add(index, joint, op, Rerun.FREELY if is_replay else op.rerun, {}, start)
             for value in op.writes:
@@ -353,21 +386,23 @@ def _flows(call: GraphCall | StretchCall) -> Iterable[Flow]:
     return call.flows if isinstance(call, StretchCall) else (flow for _, flow in call.flows)
 
 
-def _with_missing(joint: Joint, backward: Iterable[Op], held: frozenset[int]) -> Iterator[Op]:
+def _with_missing(
+    forward: Sequence[Op], backward: Iterable[Op], held: frozenset[int]
+) -> Iterator[Op]:
     """The backward pass, with each forward operator that it lacks just before its first reader."""
-    writers = {value: k for k, op in enumerate(joint.forward) for value in op.writes}
-    present = set(held).union(joint.tangents.values())
+    writers = {value: k for k, op in enumerate(forward) for value in op.writes}
+    present = set(held)
     for op in backward:
         missing, queue = set(), list(op.reads)
         while queue:
             value = queue.pop()
             if value in present:
                 continue
-            if value not in writers or joint.forward[writers[value]].rerun is Rerun.NEVER:
+            if value not in writers or forward[writers[value]].rerun is Rerun.NEVER:
                 raise ChangedRootError
             missing.add(writers[value])
-            present.update(joint.forward[writers[value]].writes)
-            queue += joint.forward[writers[value]].reads
-        yield from (joint.forward[k] for k in sorted(missing))
+            present.update(forward[writers[value]].writes)
+            queue += forward[writers[value]].reads
+        yield from (forward[k] for k in sorted(missing))
         yield op
         present.update(op.writes)

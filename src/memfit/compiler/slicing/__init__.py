@@ -1,0 +1,1 @@
+"""Splitting: runs operators whose rows are independent in slices, forward and backward."""

@@ -1,0 +1,226 @@
+"""Makes a `Loop` of a stage: its operators at the size of a slice, and where their outputs go."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from memfit._torch.compilations import Capture
+from memfit._torch.tensors import name_of
+from memfit.compiler import kernels
+from memfit.compiler.execute import assemble
+from memfit.compiler.ir import Layout, Op, Ref, Value, mapped
+from memfit.compiler.joint import Joint
+from memfit.compiler.slicing import axes, rules
+from memfit.compiler.slicing.axes import Cut
+from memfit.compiler.slicing.groups import Group
+from memfit.compiler.slicing.loop import Body, Loop, Output, Window
+from memfit.compiler.slicing.rules import Joined
+from memfit.compiler.slicing.segments import width_bytes
+from memfit.compiler.slicing.stages import Stage
+
+aten = torch.ops.aten
+_TAKES_GAPS = frozenset({"mm", "addmm", "bmm", "baddbmm", "sum", "mean", "cat"})
+"""Other kernels may count on a tensor being as dense as they made it."""
+
+
+def loop_of(stage: Stage, group: Group, size: int, capture: Capture) -> Op:
+    """Each slice has `size` rows. The last takes the rest, and some of every cut."""
+    counts = [cut.rows for op in stage.ops for cut in group.splits[op].cuts]
+    rows, last = max(counts), (min(counts) - 1) // size * size
+    is_even = rows == min(counts) == last + size
+    parts = [
+        (range(0, last + is_even, size), False),
+        (range(last, rows * (not is_even), rows), True),
+    ]
+    made = {value for op in stage.ops for value in op.writes}
+    outside = (
+        ref
+        for op in stage.ops
+        for ref, local in group.reads(op)
+        if not (local and ref.value in made)
+    )
+    arguments = {ref: at for at, ref in enumerate(dict.fromkeys(outside))}
+    outputs = tuple(_output(value, stage, group) for value in stage.outputs)
+    bodies = tuple(
+        _Builder(stage, group, arguments, outputs, None if is_last else size, starts).body(capture)
+        for starts, is_last in parts
+        if starts
+    )
+    main = [op for op in stage.ops if rules.is_heavy(op)]
+    main = main or [max(stage.ops, key=lambda op: width_bytes(op, group.values))]
+    return Op(
+        Loop(bodies, outputs, stage.ops),
+        tuple(arguments),
+        {},
+        stage.outputs,
+        is_backward=stage.ops[-1].is_backward,
+        modules=tuple(os.path.commonprefix([op.modules for op in main])),  # noqa: RUF071
+        lines=main[0].lines,
+    )
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def _output(value: int, stage: Stage, group: Group) -> Output:
+    op, layout = group.writers[value], group.values[value].layout
+    if group.splits[op].outputs[value] is not Joined.SUMMED:
+        return Output(layout)
+    output = Output(layout, _wide(layout.dtype))
+    if name_of(op.target) == "mean":
+        return output._replace(divisor=op.refs[0].layout.numel // layout.numel)
+    if rules.is_likelihood(op) and op.args[3] == rules.MEAN and value == op.writes[0]:
+        return output._replace(divided_by=stage.outputs.index(op.writes[1]))
+    return output
+
+
+class _Builder:
+    def __init__(
+        self,
+        stage: Stage,
+        group: Group,
+        arguments: dict[Ref, int],
+        outputs: Sequence[Output],
+        size: int | None,
+        starts: range,
+    ) -> None:
+        """Without `size`, the slice runs to the end."""
+        self._stage, self._group, self._arguments, self._outputs = stage, group, arguments, outputs
+        self._size, self._starts = size, starts
+        self._values: list[Value] = []
+        self._ops: list[Op] = []
+        self._windows: list[Window] = []
+        self._made: dict[int, Ref] = {}
+        self._seen: dict[tuple[Ref, Cut | None, bool], Ref] = {}
+
+    def body(self, capture: Capture) -> Body:
+        for op in self._stage.ops:
+            self._add(op)
+        inputs = dict(enumerate(window.value for window in self._windows))
+        joint = Joint(
+            tuple(self._values), tuple(self._ops), inputs, {}, (), (), (), {}, {}, capture
+        )
+        runs: Any = assemble(self._ops, self._values, (), joint.given)[0]
+        return Body(joint, runs, tuple(self._windows), self._starts, runs)
+
+    def _rows(self, rows: int) -> int:
+        return self._size or rows - self._starts[0]
+
+    def _new(self, layout: Layout) -> Ref:
+        self._values.append(Value(layout, layout.span_bytes))
+        return Ref(len(self._values) - 1, layout)
+
+    def _emit(self, like: Op, target: Any, args: Any, *outputs: Ref | None, **kwargs: Any) -> None:
+        values = tuple(None if ref is None else ref.value for ref in outputs)
+        self._ops.append(
+            dataclasses.replace(
+                like, target=target, args=tuple(args), kwargs=kwargs, outputs=values
+            )
+        )
+
+    def _copy(self, like: Op, ref: Ref, layout: Layout) -> Ref:
+        self._emit(like, kernels.relayout, (ref, layout), copy := self._new(layout))
+        return copy
+
+    def _window(self, tensor: int, layout: Layout, cut: Cut | None) -> Ref:
+        pitch = 0
+        if cut is not None:
+            layout, cut = axes.unflattened(layout, cut)
+            pitch, layout = cut.pitch(layout), axes.narrowed(layout, cut, self._rows(cut.rows))
+        ref = self._new(layout)
+        self._windows.append(Window(ref.value, tensor, layout, pitch))
+        return ref
+
+    def _read(self, op: Op, ref: Ref, cut: Cut | None) -> Ref:
+        if ref.value in self._made and self._group.is_local(ref, cut):
+            made, axis = self._made[ref.value], self._group.axis(ref.value)
+            layout, offset_bytes = ref.layout, ref.offset_bytes
+            if cut and axis:
+                layout, offset_bytes = axes.in_slice(ref, cut, axis, self._rows(axis.rows))
+            return Ref(made.value, layout, offset_bytes, layout == made.layout and not offset_bytes)
+        takes_gaps = name_of(op.target) in _TAKES_GAPS or rules.is_pointwise(op)
+        key = ref, cut, ref.layout.is_dense and not takes_gaps
+        if key not in self._seen:
+            self._seen[key] = self._from_outside(op, *key)
+        return self._seen[key]
+
+    def _from_outside(self, op: Op, ref: Ref, cut: Cut | None, must_be_dense: bool) -> Ref:
+        if cut is None:
+            return self._window(self._arguments[ref], ref.layout, None)
+        wanted = axes.narrowed(ref.layout, cut, self._rows(cut.rows))
+        if not cut.pitch(ref.layout):
+            return self._window(self._arguments[ref], wanted, None)
+        window = self._window(self._arguments[ref], ref.layout, cut)
+        if cut.outer == 1 and (window.layout.is_dense or not must_be_dense):
+            return window
+        wanted = wanted.densified()
+        gathered = self._copy(op, window, axes.unflattened(wanted, cut)[0])
+        return Ref(gathered.value, wanted, 0, wanted == gathered.layout)
+
+    def _written(self, value: int, is_wide: bool) -> Ref:
+        layout, axis = self._group.values[value].layout, self._group.axis(value)
+        cut = self._group.splits[self._group.writers[value]].outputs[value]
+        if axis and isinstance(cut, Cut):
+            layout = axes.in_slice(Ref(value, layout), cut, axis, self._rows(axis.rows))[0]
+        self._made[value] = self._new(
+            layout._replace(dtype=_wide(layout.dtype)) if is_wide else layout
+        )
+        return self._made[value]
+
+    def _add(self, op: Op) -> None:
+        split, name = self._group.splits[op], name_of(op.target)
+        cuts = iter(split.inputs)
+        args, kwargs = mapped(
+            Ref, lambda ref: self._read(op, ref, next(cuts)), (list(op.args), dict(op.kwargs))
+        )
+        is_sum = split.way.outputs[0] is Joined.SUMMED
+        dtype = self._group.values[op.writes[0]].layout.dtype
+        if is_sum and name == "mm" and _wide(dtype) is dtype and len(args) == 2:
+            self._emit(op, aten.addmm_.default, (self._sink(op.writes[0], None), *args), None)
+            return
+        is_wide = (is_sum and name in ("sum", "mean")) or (is_sum and rules.is_likelihood(op))
+        outputs = [None if value is None else self._written(value, is_wide) for value in op.outputs]
+        target, first = op.target, self._made[op.writes[0]].layout
+        if is_wide and rules.is_likelihood(op):
+            args = mapped(Ref, lambda ref: self._widened(op, ref), args)
+            args[3] = rules.SUM
+        elif is_wide:
+            given, target = rules.arguments(op), aten.sum.dim_IntList
+            args = [args[0], given.get("dim") or [], given.get("keepdim", False)]
+            kwargs = {"dtype": first.dtype}
+        self._emit(op, target, _resized(args, split.way, first), *outputs, **kwargs)
+        for value, cut in split.outputs.items():
+            if value in self._stage.outputs:
+                self._deliver(op, value, cut)
+
+    def _widened(self, op: Op, ref: Ref) -> Ref:
+        wide = ref.layout.contiguous()._replace(dtype=_wide(ref.layout.dtype))
+        return ref if wide.dtype is ref.layout.dtype else self._copy(op, ref, wide)
+
+    def _sink(self, value: int, cut: Cut | None) -> Ref:
+        at = self._stage.outputs.index(value)
+        return self._window(len(self._arguments) + at, self._outputs[at].summed, cut)
+
+    def _deliver(self, op: Op, value: int, cut: Cut | Joined) -> None:
+        made = self._made[value]
+        if isinstance(cut, Cut) and cut.outer > 1:
+            made = Ref(made.value, axes.unflattened(made.layout, cut)[0], 0, False)
+        target = aten.add_.Tensor if cut is Joined.SUMMED else aten.copy_.default
+        self._emit(
+            op, target, (self._sink(value, cut if isinstance(cut, Cut) else None), made), None
+        )
+
+
+def _resized(args: list[Any], way: rules.Way, output: Layout) -> list[Any]:
+    args = [output if isinstance(argument, Layout) else argument for argument in args]
+    if way.shape_at is not None:
+        args[way.shape_at] = list(output.shape)
+    if way.batch_at is not None:
+        args[way.batch_at] = args[0].layout.shape[0]
+    if way.end_at is not None:
+        args[way.end_at] = args[0].layout.shape[way.outputs[0]]
+    return args
