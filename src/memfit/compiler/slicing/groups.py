@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from memfit._torch.tensors import name_of
 from memfit.compiler.ir import Layout, Op, Ref, Value
 from memfit.compiler.slicing import axes, rules
 from memfit.compiler.slicing.axes import Axis, Cut
@@ -104,6 +105,9 @@ class Finder:
             if split and all(abs(it.rows - seed.rows) <= axes.MOST_MISSING for it in split.cuts):
                 group.splits[op] = split
                 queue.extend(self._axes(op, split))
+                for twin in self._twins(op):
+                    if twin not in group.splits:
+                        add(twin, self._split(twin, self._ways[twin][0], *split.cuts[0][1:]))
 
         add(op, self._split(op, self._ways[op][seed.way], seed.outer, seed.rows))
         for value, axis in queue:
@@ -117,6 +121,13 @@ class Finder:
                     else:
                         finer |= dict.fromkeys(axes.finer_cuts(ref.layout, axis))
         return group, finer
+
+    def _twins(self, op: Op) -> Iterator[Op]:
+        """A first convolution shares no activation with its backward kernel, to lead there."""
+        for other in self._segment.backward if name_of(op.target) == "convolution" else ():
+            is_kernel = name_of(other.target) == "convolution_backward"
+            if is_kernel and other.sequence == op.sequence and self._ways[other]:
+                yield other
 
     def _first_seeds(self) -> Iterator[Seed]:
         ops = self._segment.forward

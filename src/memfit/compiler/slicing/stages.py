@@ -36,7 +36,7 @@ def staged(
             group.splits.pop(op, None)
     while True:
         levels = _levels(segment.forward, group, ()) | _levels(segment.backward, group, gradients)
-        whole = _whole_values(segment, group, levels).union(leaving)
+        whole = _whole_values(segment, group, levels, leaving)
         forward, backward = (_items(ops, group, levels, whole, segment) for ops in segment)
         stages = (it for it in (*forward, *backward) if isinstance(it, Stage))
         idle = [op for it in stages if not is_worth(it) for op in it.ops if not _is_redone(op, it)]
@@ -68,9 +68,11 @@ def _levels(ops: Sequence[Op], group: Group, gradients: Collection[int]) -> dict
     return levels
 
 
-def _whole_values(segment: Segment, group: Group, levels: dict[Op, int]) -> set[int]:
+def _whole_values(
+    segment: Segment, group: Group, levels: dict[Op, int], leaving: Collection[int]
+) -> set[int]:
     """What is read outside its own loop. A backward loop makes its own slices of the rest."""
-    whole: set[int] = set()
+    whole = set(leaving)
     read, forward = {value for op in levels for value in op.reads}, set(segment.forward)
     for op in levels:
         for ref, is_local in group.reads(op):
