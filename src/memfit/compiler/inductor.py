@@ -6,6 +6,7 @@ would break the budget is halved, and in the end left to the eager kernels. Only
 pieces that stay are built, and equal ones only once.
 """
 
+import dataclasses
 import operator
 import warnings
 import weakref
@@ -22,12 +23,14 @@ from memfit._torch.origins import as_stack_trace
 from memfit._torch.tensors import is_operator, name_of, returns_list, storage_key
 from memfit.compiler import kernels
 from memfit.compiler.costs import Costs
-from memfit.compiler.execute import Emit, Run, State, as_traced
-from memfit.compiler.ir import Layout, Ref, Value, mapped
+from memfit.compiler.execute import Emit, Run, State, as_traced, footprints
+from memfit.compiler.ir import Layout, Op, Ref, Value, mapped
 from memfit.compiler.joint import Joint, Source
+from memfit.compiler.slicing.loop import Loop
 from memfit.compiler.tally import Tally
 
 _LONGEST_PIECE = 96
+_ALIGNMENT_BYTES = 16
 
 Item = Callable[[State], None] | Emit
 
@@ -162,9 +165,27 @@ class Job:
         start = 0
         for at, item in enumerate(program):
             if isinstance(item, Run) and not _may_compile(item):
-                items += [*cut(start, at), item]
+                items += cut(start, at)
+                items.append(self._with_compiled_slices(joint, item, before_bytes[at], show))
                 start = at + 1
         return [*items, *cut(start, len(program))]
+
+    def _with_compiled_slices(
+        self, joint: Joint, run: Run, before_bytes: int, show: Callable[[str], None]
+    ) -> Run:
+        loop, size = run.op.target, self._inductor.costs.size
+        if not isinstance(loop, Loop) or not _is_aligned(run.op, loop):
+            return run
+        self._operators -= 1
+        held_bytes = before_bytes + loop.sums_bytes(size)
+        held_bytes += sum(size(joint.values[value]) for value in run.op.writes)
+        bodies = []
+        for body in loop.bodies:
+            own = footprints(body.runs, body.joint.values, size)
+            before = [held_bytes + it.before_bytes for it in own]
+            program: Any = self.compile(body.joint, [*body.runs], before, show)
+            bodies.append(dataclasses.replace(body, program=program))
+        return dataclasses.replace(run, call=dataclasses.replace(loop, bodies=tuple(bodies)))
 
     def _piece(self, joint: Joint, runs: Sequence[Run], before_bytes: int) -> _Piece | None:
         graph, inputs, outputs, frees = _as_graph(joint, runs)
@@ -216,8 +237,19 @@ class Job:
 def _may_compile(run: Run) -> bool:
     """Draws stay eager, so that they repeat exactly; so does what may have effects."""
     op = run.op
+    if isinstance(op.target, Loop) or not all(ref.is_whole or ref.views for ref in op.refs):
+        return False
     is_private_copy = op.target is kernels.snapshot
     return not (op.draws_on or is_private_copy or kernels.is_foreign(op.target) or not op.writes)
+
+
+def _is_aligned(op: Op, loop: Loop) -> bool:
+    """On a GPU, generated code copies an input that is not, which no rehearsal would show."""
+    offsets = [ref.offset_bytes for ref in op.refs if ref.layout.device.type != "cpu"]
+    for body in loop.bodies:
+        windows = (it for it in body.windows if it.layout.device.type != "cpu")
+        offsets += (k * it.pitch * it.layout.dtype.itemsize for it in windows for k in body.starts)
+    return not any(offset % _ALIGNMENT_BYTES for offset in offsets)
 
 
 def _narrowest(program: Sequence[Run | Emit], start: int, stop: int) -> int:

@@ -1,5 +1,6 @@
 """Where the rows are: in a view, and in the storage behind it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from memfit.compiler.ir import Layout, Ref
@@ -96,13 +97,13 @@ def narrowed(layout: Layout, cut: Cut, rows: int) -> Layout:
     return layout._replace(shape=tuple(shape))
 
 
-def in_slice(ref: Ref, cut: Cut, axis: Axis, rows: int) -> tuple[Layout, int]:
-    """The layout and offset of a view, when its storage has only `rows` of its rows."""
+def in_slice(ref: Ref, cut: Cut, axis: Axis, rows: Callable[[int], int]) -> tuple[Layout, int]:
+    """The layout and offset of a view in a slice, which has `rows(n)` of any `n` rows."""
 
     def shrunk(elements: int) -> int:
-        return elements // axis.period * rows * axis.pitch + elements % axis.period
+        return elements // axis.period * rows(axis.rows) * axis.pitch + elements % axis.period
 
-    layout = narrowed(ref.layout, cut, rows - (axis.rows - cut.rows))
+    layout = narrowed(ref.layout, cut, rows(cut.rows))
     itemsize = layout.dtype.itemsize
     offset_bytes = shrunk(ref.offset_bytes // itemsize) * itemsize
     return layout._replace(stride=tuple(map(shrunk, layout.stride))), offset_bytes

@@ -20,6 +20,7 @@ from memfit.compiler.slicing.loop import Body, Loop, Output, Window
 from memfit.compiler.slicing.rules import Joined
 from memfit.compiler.slicing.segments import width_bytes
 from memfit.compiler.slicing.stages import Stage
+from memfit.compiler.slicing.views import ref_into
 
 aten = torch.ops.aten
 _TAKES_GAPS = frozenset({"mm", "addmm", "bmm", "baddbmm", "sum", "mean", "cat"})
@@ -140,8 +141,8 @@ class _Builder:
             made, axis = self._made[ref.value], self._group.axis(ref.value)
             layout, offset_bytes = ref.layout, ref.offset_bytes
             if cut and axis:
-                layout, offset_bytes = axes.in_slice(ref, cut, axis, self._rows(axis.rows))
-            return Ref(made.value, layout, offset_bytes, layout == made.layout and not offset_bytes)
+                layout, offset_bytes = axes.in_slice(ref, cut, axis, self._rows)
+            return ref_into(made, layout, offset_bytes)
         takes_gaps = name_of(op.target) in _TAKES_GAPS or rules.is_pointwise(op)
         key = ref, cut, ref.layout.is_dense and not takes_gaps
         if key not in self._seen:
@@ -159,13 +160,13 @@ class _Builder:
             return window
         wanted = wanted.densified()
         gathered = self._copy(op, window, axes.unflattened(wanted, cut)[0])
-        return Ref(gathered.value, wanted, 0, wanted == gathered.layout)
+        return ref_into(gathered, wanted)
 
     def _written(self, value: int, is_wide: bool) -> Ref:
         layout, axis = self._group.values[value].layout, self._group.axis(value)
         cut = self._group.splits[self._group.writers[value]].outputs[value]
         if axis and isinstance(cut, Cut):
-            layout = axes.in_slice(Ref(value, layout), cut, axis, self._rows(axis.rows))[0]
+            layout = axes.in_slice(Ref(value, layout), cut, axis, self._rows)[0]
         self._made[value] = self._new(
             layout._replace(dtype=_wide(layout.dtype)) if is_wide else layout
         )
@@ -208,7 +209,7 @@ class _Builder:
     def _deliver(self, op: Op, value: int, cut: Cut | Joined) -> None:
         made = self._made[value]
         if isinstance(cut, Cut) and cut.outer > 1:
-            made = Ref(made.value, axes.unflattened(made.layout, cut)[0], 0, False)
+            made = ref_into(made, axes.unflattened(made.layout, cut)[0])
         target = aten.add_.Tensor if cut is Joined.SUMMED else aten.copy_.default
         self._emit(
             op, target, (self._sink(value, cut if isinstance(cut, Cut) else None), made), None

@@ -96,20 +96,42 @@ class Finder:
             seeds += [it for it in more if it not in seeds][: max(_MOST_SEEDS - len(seeds), 0)]
 
     def grown(self, seed: Seed) -> tuple[Group, dict[tuple[int, int], None]]:
-        group, op = Group(self._values, self._writers), self._segment.forward[seed.position]
+        """Wide operators that a batch norm or the like cuts off from the seed join it too."""
+        group, first = Group(self._values, self._writers), self._segment.forward[seed.position]
+        way = self._ways[first][seed.way]
+        finer = self._spread(
+            group, first, self._split(first, way, seed.outer, seed.rows), seed.rows
+        )
+        for op in self._segment.forward:
+            is_wide = 2 * width_bytes(op, self._values) >= width_bytes(first, self._values)
+            alike = (
+                it for it in self._ways[op] if self._extent(op, it) == self._extent(first, way)
+            )
+            if is_wide and op not in group.splits and (own := next(alike, None)):
+                self._spread(group, op, self._split(op, own, seed.outer, seed.rows), seed.rows)
+        return group, finer
+
+    def _extent(self, op: Op, way: Way) -> int | None:
+        dim = way.outputs[0]
+        return self._values[op.writes[0]].layout.shape[dim] if isinstance(dim, int) else None
+
+    def _spread(
+        self, group: Group, start: Op, split: Split | None, rows: int
+    ) -> dict[tuple[int, int], None]:
+        """Adds all that shares rows with `start`. Gives the finer cuts that stopped it."""
         finer: dict[tuple[int, int], None] = {}
         queue: list[tuple[int, Axis]] = []
         seen: set[int] = set()
 
         def add(op: Op, split: Split | None) -> None:
-            if split and all(abs(it.rows - seed.rows) <= axes.MOST_MISSING for it in split.cuts):
+            if split and all(abs(it.rows - rows) <= axes.MOST_MISSING for it in split.cuts):
                 group.splits[op] = split
                 queue.extend(self._axes(op, split))
                 for twin in self._twins(op):
                     if twin not in group.splits:
                         add(twin, self._split(twin, self._ways[twin][0], *split.cuts[0][1:]))
 
-        add(op, self._split(op, self._ways[op][seed.way], seed.outer, seed.rows))
+        add(start, split)
         for value, axis in queue:
             if value in seen:
                 continue
@@ -120,7 +142,7 @@ class Finder:
                         add(op, self._matching(op, place, cut))
                     else:
                         finer |= dict.fromkeys(axes.finer_cuts(ref.layout, axis))
-        return group, finer
+        return finer
 
     def _twins(self, op: Op) -> Iterator[Op]:
         """A first convolution shares no activation with its backward kernel, to lead there."""

@@ -211,7 +211,12 @@ def _attention(op: Op, output: Layout) -> Iterator[Way]:
         yield Way(inputs, (*(dim,) * results, *(ANY,) * (len(op.outputs) - results)))
 
 
-for _kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention"):
+for _kernel in (
+    "flash_attention_for_cpu",
+    "flash_attention",
+    "efficient_attention",
+    "cudnn_attention",
+):
     _rule(f"_scaled_dot_product_{_kernel} _scaled_dot_product_{_kernel}_backward")(_attention)
 
 
