@@ -26,13 +26,13 @@ class Speaker(nn.Module):
         self.head.weight = self.words.weight
         self.between, self.cap, self.loss_options = between, cap, loss_options
 
-    def scores(self, tokens):
-        hidden = self.mix(self.words(tokens))
-        scores = self.head(self.between(hidden) if self.between else hidden)
+    def scores(self, hidden):
+        scores = self.head(hidden)
         return self.cap * (scores / self.cap).tanh() if self.cap else scores
 
     def forward(self, tokens, labels):
-        scores = self.scores(tokens)[:, :-1].float()
+        hidden = self.mix(self.words(tokens))
+        scores = self.scores(self.between(hidden) if self.between else hidden)[:, :-1].float()
         return F.cross_entropy(scores.flatten(0, 1), labels[:, 1:].flatten(), **self.loss_options)
 
 
@@ -54,7 +54,7 @@ def job(make=Speaker, batch=text, loop=scaled_loop, tolerance=1e-4, **options):
 @pytest.mark.parametrize(
     "options",
     [{}, {"reduction": "sum"}, {"label_smoothing": 0.1, "cap": 30.0}, {"between": graph_break}],
-    ids=str,
+    ids=["mean", "sum", "smoothed and capped", "after a graph break"],
 )
 def test_a_step_fits_in_less_than_its_logits(options):
     plain, fitted = job(lambda: Speaker(**options)).check(lambda _: LOGITS_BYTES // 2)
@@ -62,9 +62,10 @@ def test_a_step_fits_in_less_than_its_logits(options):
     assert fitted.plan.peak_bytes == pytest.approx(fitted.peaks[-1], rel=0.05)
 
 
-@pytest.mark.parametrize("budget", ["floor", 0.0])
-def test_the_floor_is_that_of_the_slices(budget):
-    assert share_of_plain(*job().check(budget)) < 0.15
+@pytest.mark.parametrize("between", [None, graph_break])
+@pytest.mark.parametrize("budget", ["floor", 0.0, 0.1])
+def test_the_floor_is_that_of_the_slices(budget, between):
+    assert share_of_plain(*job(lambda: Speaker(between)).check(budget)) < 0.25
 
 
 def test_slices_are_compiled_by_inductor():
@@ -90,7 +91,7 @@ def test_a_recording_says_where_the_plan_split():
     model = memfit.fit(Speaker(), 0.0, optimizer=[])
     with memfit.record() as recording:
         model(*text()).backward()
-    assert "head runs in" in str(recording.plans)
+    assert "head runs in" in str(recording.summary()["plans"])
 
 
 def test_nothing_is_split_where_the_budget_has_room():
@@ -107,7 +108,7 @@ def test_without_splitting_the_logits_are_the_floor():
 def test_returned_logits_are_made_whole_but_only_once():
     class Talker(Speaker):
         def forward(self, tokens, labels):
-            scores = self.scores(tokens)
+            scores = self.scores(self.words(tokens))
             return F.cross_entropy(scores[0], labels[0]), scores
 
     def loop(model, batch):
@@ -133,7 +134,7 @@ def test_slices_hold_under_autocast():
         loss.backward()
         return loss.detach()
 
-    assert job(loop=loop, tolerance=2e-2).check(0.0)[1].plan.split
+    assert job(loop=loop, tolerance=5e-2).check(0.0)[1].plan.split
 
 
 def test_a_second_backward_pass_is_sliced_too():

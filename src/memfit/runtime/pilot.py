@@ -134,6 +134,17 @@ class Pilot:
             self._limit_bytes = available_bytes(self.device, ground.live_bytes)
         return self._limit_bytes
 
+    def ratio_probe_bytes(self, trace: Trace, scenario: Scenario, probe_bytes: int) -> int:
+        """A ratio is settled by what probes find, and a whole operator may be larger than that."""
+        ratio = self.budget.ratio
+        if ratio is None or ratio == 1:
+            return UNLIMITED
+        problem = self.scheduler.problem(trace, scenario, 0)
+        least_bytes = problem.finest_bytes(probe_bytes)
+        if least_bytes is None:
+            return UNLIMITED
+        return least_bytes + int(ratio * max(problem.unfitted_bytes - least_bytes, 0))
+
     def budget_bytes(
         self,
         trace: Trace,
@@ -183,7 +194,10 @@ class Pilot:
     def lean(self, joint: Joint, probe_bytes: int, room_bytes: int = 0) -> CallPlan:
         """With the largest slices that fit the room, or else the leanest there is."""
         plans = self._lean_plans.setdefault(joint, {})
-        for size in (None, *(slice_sizes([joint]) if self.scheduler.may_split else ())):
+        sizes = [None, *(slice_sizes([joint]) if self.scheduler.may_split else ())]
+        # A ratio counts from the floor, which neither a lean pass nor its probes may raise.
+        is_floor = self.budget.ratio is not None and self.budget.ratio < 1
+        for size in sizes[-1:] if is_floor else sizes:
             if size not in plans:
                 plans[size] = lean_plan(joint, self.costs, probe_bytes, slice_bytes=size)
             if plans[size].forward_bytes <= room_bytes:

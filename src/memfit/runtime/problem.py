@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from memfit.compiler.slicing.rewrite import slice_sizes
 from memfit.planner.frontier import Frontier, Point
-from memfit.planner.graph import Schedule
+from memfit.planner.graph import Graph, Operator, Schedule
 from memfit.planner.lending import Lender
 from memfit.report.progress import progress
 from memfit.runtime.step_graph import ChangedRootError, Slicing, StepGraph
@@ -103,6 +103,7 @@ class Problem:
         """With whole operators."""
         self._whole = self._variant(self.step, 0.0, probe_bytes)
         self._sliced: dict[int, _Variant | None] = {}
+        self._finest_bytes: int | None = -1
 
     @property
     def unfitted_bytes(self) -> int:
@@ -110,6 +111,14 @@ class Problem:
 
     def is_outgrown(self, probe_bytes: int) -> bool:
         return self._whole.is_outgrown(probe_bytes)
+
+    def finest_bytes(self, probe_bytes: int) -> int | None:
+        """The most that one operator holds with the finest slices, which any plan must allow."""
+        if self._finest_bytes == -1:
+            sizes = self._slice_sizes()
+            finest = self._with_slices(sizes[-1], self._whole, probe_bytes) if sizes else None
+            self._finest_bytes = _largest_bytes(finest.step.graph) if finest else None
+        return self._finest_bytes
 
     def route(self, room_bytes: int) -> Route | None:
         """The cheapest that was found within the room."""
@@ -170,12 +179,15 @@ class Problem:
                 for its in theirs:
                     variant.learn_from(its)
 
+    def _slice_sizes(self) -> list[int]:
+        joints = (call.joint for call in self.trace.calls if isinstance(call, GraphCall))
+        return slice_sizes(joints) if self._may_split else []
+
     def _variants(self, probe_bytes: int) -> Iterator[_Variant]:
         """Each costs at least as much as the one before."""
         yield (last := self._whole)
-        joints = (call.joint for call in self.trace.calls if isinstance(call, GraphCall))
         last_bytes = None
-        for slice_bytes in slice_sizes(joints) if self._may_split else ():
+        for slice_bytes in self._slice_sizes():
             if last_bytes and last_bytes * _NEGLIGIBLE < last.leanest.peak_bytes:
                 return
             known = self._sliced.get(slice_bytes)
@@ -205,3 +217,11 @@ class Problem:
     def _variant(self, step: StepGraph, slicing_seconds: float, probe_bytes: int) -> _Variant:
         frontier = self._lender.frontier(step.graph)
         return _Variant(step, frontier, slicing_seconds, max(probe_bytes, _LEAST_PROBE_BYTES))
+
+
+def _largest_bytes(graph: Graph) -> int:
+    def held_bytes(op: Operator) -> int:
+        storages = {*op.inputs, *op.outputs[bool(op.overwrites) :]}
+        return op.workspace_bytes + sum(graph.storage_bytes[it] for it in storages)
+
+    return max(map(held_bytes, graph.operators))

@@ -50,6 +50,7 @@ class Step:
         self.choice: Choice | None = None
         self._guides: list[tuple[GraphCall | StretchCall, CallPlan]] | None = None
         self._hinted_bytes = 0
+        self._most_probe_bytes = UNLIMITED
 
     @property
     def is_first(self) -> bool:
@@ -64,12 +65,12 @@ class Step:
         """What a probe may take now."""
         own_bytes = self.ledger.live_bytes
         if self.budget_bytes == UNLIMITED and own_bytes:
-            # A ratio is not settled yet. At the start of a step no operator alone exceeds the
-            # floor, but from then on only the peak so far is known to be allowed.
+            # A ratio is not settled yet. Once a step holds memory, only its peak so far is known
+            # to be allowed.
             return (self.lean_bytes or 0) - own_bytes
         ground = self.ground
         taken_bytes = ground.live_bytes + ground.reserve_bytes + ground.sharding_bytes
-        return self.budget_bytes - taken_bytes - own_bytes
+        return min(self.budget_bytes - taken_bytes - own_bytes, self._most_probe_bytes)
 
     def plan_graph(self, index: int, call: GraphCall, whole: Trace | None) -> CallPlan:
         if index == 0:
@@ -78,16 +79,10 @@ class Step:
             assert self.choice is not None
             return self.choice.plans[index]
         self._turn_lean()
-        plan = self.pilot.lean(call.joint, self.probe_bytes, self._lean_room_bytes())
+        held_bytes = self.ledger.live_bytes - self._hinted_bytes + self.ground.stale_bytes
+        plan = self.pilot.lean(call.joint, self.probe_bytes, self.room_bytes - held_bytes)
         self._check_lean(plan.forward_bytes)
         return self._hinted(index, call.joint) or plan
-
-    def _lean_room_bytes(self) -> int:
-        """A ratio counts from the floor, which a lean pass must then not raise."""
-        if self.pilot.budget.ratio is not None and self.pilot.budget.ratio < 1:
-            return 0
-        held_bytes = self.ledger.live_bytes - self._hinted_bytes + self.ground.stale_bytes
-        return self.room_bytes - held_bytes
 
     def _hinted(self, index: int, joint: Joint) -> CallPlan | None:
         pilot = self.pilot
@@ -222,6 +217,7 @@ class Step:
         if self.is_first:
             pilot.optimizers.check_trains(trace.leaves().values())
         scenarios = pilot.scenarios(trace, self.ground)
+        self._most_probe_bytes = pilot.ratio_probe_bytes(trace, scenarios[0], self.probe_bytes)
         self.budget_bytes = pilot.budget_bytes(
             trace, self.ground, scenarios[0], self.probe_bytes, self.lean_bytes
         )
