@@ -65,6 +65,11 @@ def retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def is_whole_pass() -> bool:
+    """False under `autograd.grad`, and where `backward` names its inputs."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 def will_run(node: Any) -> bool:
     """Whether the running backward pass needs this node."""
     return torch._C._will_engine_execute_node(node)

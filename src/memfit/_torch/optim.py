@@ -1,22 +1,45 @@
-"""A stand-in for an optimizer, which steps other tensors and fires no hook."""
+"""Stand-ins for an optimizer, which step other tensors and fire no hook, and for a gradient."""
 
 import collections
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import _default_to_fused_or_foreach
+
+from memfit._torch.modes import tree_leaves
+
+
+def _twin(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
+    twin = object.__new__(type(optimizer))
+    vars(twin).update({name: value for name, value in vars(optimizer).items() if name != "step"})
+    twin.param_groups = groups
+    return twin
+
+
+def alone(optimizer: Optimizer, group: dict[str, Any], parameter: torch.Tensor) -> Optimizer:
+    """It shares the optimizer's state, and has only this parameter."""
+    return _twin(optimizer, [group | {"params": [parameter]}])
+
+
+def step_of(optimizer: Optimizer) -> Callable[[], Any]:
+    step = inspect.unwrap(type(optimizer).step)
+
+    def run() -> Any:
+        with torch.no_grad():
+            return step(optimizer)
+
+    return run
 
 
 def stand_in(
-    optimizer: torch.optim.Optimizer, replace: Callable[[torch.Tensor], torch.Tensor]
+    optimizer: Optimizer, replace: Callable[[torch.Tensor], torch.Tensor]
 ) -> tuple[Callable[[], Any], dict[Any, Any]]:
     """The `step` and the (empty) `state` of a copy whose tensors went through `replace`."""
-    twin: Any = object.__new__(type(optimizer))
-    vars(twin).update({name: value for name, value in vars(optimizer).items() if name != "step"})
+    twin = _twin(optimizer, [])
     twin.state = collections.defaultdict(dict)
-    twin.param_groups = []
     for group in optimizer.param_groups:
         own = {k: replace(v) if isinstance(v, torch.Tensor) else v for k, v in group.items()}
         own["params"] = [replace(parameter) for parameter in group["params"]]
@@ -24,10 +47,34 @@ def stand_in(
         if group.get("foreach", False) is None and not group.get("fused"):
             own["foreach"] = _default_to_fused_or_foreach(group["params"], False)[1]
         twin.param_groups.append(own)
-    step = inspect.unwrap(type(optimizer).step)
+    return step_of(twin), twin.state
 
-    def run() -> Any:
-        with torch.no_grad():
-            return step(twin)
 
-    return run, twin.state
+def steps_each_alone(optimizer: Optimizer) -> bool:
+    """Whether it is known that no parameter's update depends on another's gradient."""
+    home = inspect.unwrap(type(optimizer).step).__module__
+    is_traced = any(group.get("differentiable") for group in optimizer.param_groups)
+    return home.startswith("torch.optim.") and home != "torch.optim.lbfgs" and not is_traced
+
+
+class Spent(torch.Tensor):
+    """Has a parameter's shape and no memory. Any operator on it goes to `on_use`."""
+
+    on_use: Callable[[str], NoReturn]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, like: torch.Tensor, on_use: Callable[[str], NoReturn]) -> "Spent":
+        spent: Any = torch.Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), dtype=like.dtype, device=like.device
+        )
+        spent.on_use = on_use
+        return spent
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        spent = next(it for it in tree_leaves((args, kwargs)) if isinstance(it, cls))
+        spent.on_use(func.overloadpacket.__name__)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return "<a gradient that was used up in the backward pass>"

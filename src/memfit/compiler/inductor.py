@@ -59,8 +59,8 @@ class Inductor:
         self._compiled: dict[str, Compiled | None] = {}
         self.failure: str | None = None
 
-    def job(self, room_bytes: int, probe_bytes: int, is_fused: bool) -> "Job":
-        return Job(self, room_bytes, probe_bytes, is_fused)
+    def job(self, room_bytes: int, probe_bytes: int, is_fused: bool, steps: bool) -> "Job":
+        return Job(self, room_bytes, probe_bytes, is_fused, steps)
 
     def compiled(self, graph: fx.Graph, inputs: Sequence[Value]) -> Compiled | None:
         key = f"{[(node.target, node.args, node.kwargs) for node in graph.nodes]}{inputs}"
@@ -104,11 +104,12 @@ class Job:
     """Compiles the programs of one schedule. If that counts on fusion, its peak may not hold."""
 
     def __init__(
-        self, inductor: Inductor, room_bytes: int, probe_bytes: int, is_fused: bool
+        self, inductor: Inductor, room_bytes: int, probe_bytes: int, is_fused: bool, steps: bool
     ) -> None:
+        """`steps`: handing a gradient over steps its parameter, which no piece may put off."""
         self._inductor, self._room_bytes, self._probe_bytes = inductor, room_bytes, probe_bytes
         self.peak_bytes = 0
-        self._is_fused = is_fused
+        self._is_fused, self._steps = is_fused, steps
         self._operators = self._compiled = 0
         self._pieces: list[Compiled] = []
 
@@ -167,6 +168,9 @@ class Job:
             if isinstance(item, Run) and not _may_compile(item):
                 items += cut(start, at)
                 items.append(self._with_compiled_slices(joint, item, before_bytes[at], show))
+                start = at + 1
+            elif isinstance(item, Emit) and self._steps:
+                items += cut(start, at + 1)
                 start = at + 1
         return [*items, *cut(start, len(program))]
 

@@ -12,6 +12,7 @@ from memfit._torch.version import warn_if_untested
 from memfit.compiler.costs import COST_SOURCES
 from memfit.planner.frontier import SOLVERS
 from memfit.report.plan import Plan
+from memfit.runtime import stepper
 from memfit.runtime.budget import parse_budget
 from memfit.runtime.describe import describe
 from memfit.runtime.fitted import Fitted, FittedForward, Options, fitted_forward
@@ -32,6 +33,7 @@ def fit(
     capture: bool = True,
     solver: str = "anneal",
     split: bool = True,
+    step_in_backward: bool = False,
 ) -> Model:
     """Keeps every training step of `model` within `budget`, by recomputing and splitting.
 
@@ -48,6 +50,8 @@ def fit(
         capture: False gives all code the fallback, which also allows double backward.
         solver: "anneal" searches. "exact" finds the best plan there is, for a few dozen operators.
         split: False never runs an operator in slices, which changes the order of its sums.
+        step_in_backward: The optimizer steps each parameter during `backward()`, so that its
+            gradient dies at once. The loop stays as it is, and cannot accumulate or clip.
     """
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"fit() takes a module or a function, not {model!r}.")
@@ -61,8 +65,20 @@ def fit(
     if backend == "inductor" and not capture:
         raise ValueError('backend="inductor" compiles captured graphs, so it needs capture=True.')
     warn_if_untested()
-    options = Options(parse_budget(budget), backend, costs, bool(capture), solver, bool(split))
+    options = Options(
+        parse_budget(budget),
+        backend,
+        costs,
+        bool(capture),
+        solver,
+        bool(split),
+        bool(step_in_backward),
+    )
     optimizers = None if optimizer is None else as_optimizers(optimizer)
+    if step_in_backward and not optimizers:
+        raise ValueError("step_in_backward=True needs the optimizer to step. Pass optimizer=...")
+    for own in optimizers if optimizers and step_in_backward else ():
+        stepper.check_can_step(own)
 
     fitted = fitted_of(model)
     if isinstance(model, nn.Module):
@@ -84,6 +100,8 @@ def unfit(model: Model) -> Model:
     fitted = fitted_of(model)
     if isinstance(fitted, FittedForward):
         fitted.remove()
+    if fitted is not None:
+        stepper.detach(fitted)
     if fitted is None or isinstance(model, nn.Module):
         return model
     return cast(Model, fitted.function)

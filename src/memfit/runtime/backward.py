@@ -42,6 +42,8 @@ class Backward:
         pilot, ledger, trace, before = step.pilot, step.ledger, step.trace, step.ground
         if trace is None or self._pass_id == modes.backward_pass_id():
             return
+        for stepper in pilot.optimizers.steppers() if modes.is_whole_pass() else ():
+            stepper.before_backward()
         self._end_runs()
         self._pass_id, self._arrived = modes.backward_pass_id(), {}
         modes.after_backward_pass(lambda: self._end(trace))
@@ -60,11 +62,20 @@ class Backward:
             kept=(ledger.held_slots() & trace.returned) | small_slots(trace),
             retained=frozenset(range(len(trace.calls)) if modes.retains_graph() else ()),
         )
+        if self._now.stepped and not self._steps_at_once():
+            accumulating = self._now.accumulating.difference(dict(self._now.stepped))
+            self._now = dataclasses.replace(self._now, accumulating=accumulating)
         if step.choice:
             self._slack_bytes = step.room_bytes - step.choice.backward_bytes
             self._slack_bytes -= _unplanned_bytes(step.choice, self._now)
         if self._is_repeat or self._slack_bytes < 0:
             step.choice = None
+
+    def _steps_at_once(self) -> bool:
+        """Otherwise autograd returns the gradients, or holds them for those of another call."""
+        step = self._step
+        others = (it for it in waiting if it is not step and it.pilot is step.pilot)
+        return modes.is_whole_pass() and not any(any(it.observer.runs()) for it in others)
 
     def plan_graph(self, run: GraphRun, arrived: frozenset[int]) -> CallPlan:
         index, choice = run.index, self._step.choice

@@ -138,6 +138,8 @@ def _notes(pilot: Pilot, latest: Latest, step: StepGraph) -> Iterator[str]:
         )
     if not pilot.optimizers.alive():
         yield "no optimizer is counted"
+    elif latest.scenario.stepped:
+        yield f"the optimizer steps {len(latest.scenario.stepped)} parameters in the backward pass"
     elif latest.ground.optimizer.is_estimate:
         yield "the optimizer's step could not be rehearsed, so its memory is estimated"
 

@@ -1,5 +1,7 @@
 """The callable that stands in for a function, or for a module's `forward`."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
 import types
@@ -16,7 +18,7 @@ from memfit._torch import capture, engines, modes
 from memfit._torch.meter import is_out_of_memory
 from memfit.compiler.costs import Costs
 from memfit.errors import BudgetError, BudgetWarning
-from memfit.runtime import observer, ranks, refusal, region
+from memfit.runtime import observer, ranks, refusal, region, stepper
 from memfit.runtime.backward import Backward
 from memfit.runtime.budget import Budget
 from memfit.runtime.optimizers import Optimizers, find_optimizers
@@ -41,6 +43,7 @@ class Options:
     capture: bool
     solver: str = "anneal"
     split: bool = True
+    step_in_backward: bool = False
 
 
 class Fitted:
@@ -54,14 +57,16 @@ class Fitted:
 
     def configure(self, options: Options, optimizers: Sequence[Optimizer] | None) -> None:
         """Forgets every plan. Captured graphs do not depend on the budget, and stay."""
+        stepper.detach(self)
         self.options, self.pilot = options, None
         self._optimizers = Optimizers(optimizers, is_unchecked=not isinstance(self, FittedForward))
         self._searches = 0
         self._publisher.forget()
+        self._attach_steppers()
 
     def twin(self, options: Options) -> "Fitted":
         """With plans of its own, and the same captured graphs."""
-        twin = Fitted(self.function)
+        twin, options = Fitted(self.function), dataclasses.replace(options, step_in_backward=False)
         twin._compiled, optimizers = self._compiled, self._optimizers
         twin.configure(
             options, optimizers.alive() or ([] if optimizers.is_none_on_purpose else None)
@@ -94,12 +99,16 @@ class Fitted:
         ranks.note_call()
         pilot.sharding = engines.Sharding(modules)
         self._find_optimizers(modules)
+        self._prepare_steppers(modules)
         signature = _signature(pilot.device, modules, arguments)
         is_first = signature not in pilot.proven
         journal = Journal(pilot.device, _all_of(modules)) if is_first else None
         step = Step(pilot, signature, journal)
         try:
-            return self._forward(step, modules, args, kwargs)
+            with contextlib.ExitStack() as stack:
+                for own in self._optimizers.steppers():
+                    stack.enter_context(own.hidden())
+                return self._forward(step, modules, args, kwargs)
         except OverBudget:
             ran_out = None
         except Exception as error:
@@ -149,6 +158,17 @@ class Fitted:
             scheduler = Scheduler(costs, options.backend, options.solver, options.split)
             self.pilot = Pilot(device, options.budget, self._optimizers, scheduler)
         return self.pilot
+
+    def _attach_steppers(self) -> None:
+        for optimizer in self._optimizers.alive() if self.options.step_in_backward else ():
+            stepper.attach(optimizer, self)
+
+    def _prepare_steppers(self, modules: Sequence[nn.Module]) -> None:
+        self._attach_steppers()
+        for own in self._optimizers.steppers():
+            own.before_forward(
+                lambda: [t for m in modules for t in (*m.parameters(), *m.buffers())]
+            )
 
     def _find_optimizers(self, modules: Sequence[nn.Module]) -> None:
         optimizers = self._optimizers

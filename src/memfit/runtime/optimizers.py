@@ -10,11 +10,12 @@ from torch.optim import Optimizer
 
 from memfit._torch.engines import local
 from memfit._torch.modes import fake_mode, tree_leaves, without_modes
-from memfit._torch.optim import stand_in
+from memfit._torch.optim import alone, stand_in
 from memfit.compiler import estimates
 from memfit.compiler.ir import Layout, allocated_bytes
 from memfit.compiler.tally import Tally
 from memfit.runtime.census import instances_of
+from memfit.runtime.stepper import Stepper, stepper_of
 
 
 class OptimizerNeeds(NamedTuple):
@@ -83,6 +84,21 @@ class Optimizers:
     def alive(self) -> list[Optimizer]:
         return [optimizer for ref in self._refs if (optimizer := ref()) is not None]
 
+    def steppers(self) -> list[Stepper]:
+        return [stepper for it in self.alive() if (stepper := stepper_of(it))]
+
+    def stepped_bytes(self, device: torch.device) -> dict[int, int]:
+        """By `id`, for each parameter that steps in the backward pass: the workspace of that."""
+        found = {}
+        for optimizer in filter(stepper_of, self.alive()):
+            for number, group in enumerate(optimizer.param_groups):
+                for parameter in (p for p in group["params"] if p.requires_grad):
+                    key = id(optimizer), number, Layout.of(parameter)
+                    if key not in self._rehearsed:
+                        self._rehearsed[key] = _rehearse(alone(optimizer, group, parameter), device)
+                    found[id(parameter)] = self._rehearsed[key].workspace_bytes
+        return found
+
     def check_trains(self, parameters: Collection[torch.Tensor]) -> None:
         """A function's parameters are known for sure only once it has been traced."""
         held = [holds_any(optimizer, parameters) for optimizer in self.alive()]
@@ -122,7 +138,9 @@ class Optimizers:
             total = OptimizerNeeds(
                 total.state_bytes + present + missing,
                 total.missing_bytes + missing,
-                max(total.workspace_bytes, rehearsed.workspace_bytes),
+                max(
+                    total.workspace_bytes, 0 if stepper_of(optimizer) else rehearsed.workspace_bytes
+                ),
                 total.is_estimate or rehearsed.is_estimate,
             )
         return total

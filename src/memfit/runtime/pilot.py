@@ -211,10 +211,13 @@ class Pilot:
         others = (p for p in self.optimizers.trained(self.device) if id(p) not in mine)
         foreign_bytes = sum(allocated_bytes(p.nbytes, p.device) for p in others if p.grad is None)
         passing = self.sharding.passing_gradients()
-        summed = (k for k, leaf in leaves.items() if leaf.grad is not None or id(leaf) in passing)
+        stepped = self.optimizers.stepped_bytes(self.device)
+        dying = {*passing, *stepped}
+        summed = (k for k, leaf in leaves.items() if leaf.grad is not None or id(leaf) in dying)
         last_bytes = max(ground.optimizer.workspace_bytes, self.sharding.closing_bytes())
         scenario = Scenario(
             accumulating=frozenset(summed),
+            stepped=tuple((k, stepped[id(it)]) for k, it in leaves.items() if id(it) in stepped),
             stale_bytes=ground.stale_bytes,
             optimizer_bytes=last_bytes + foreign_bytes,
         )
@@ -240,7 +243,7 @@ class Pilot:
         passing = self.sharding.passing_gradients()
         absent = (
             k
-            for k in scenario.accumulating
+            for k in scenario.accumulating.difference(dict(scenario.stepped))
             if leaves[k].grad is None and id(leaves[k]) not in passing
         )
         gradient_bytes = sum(trace.outside_bytes[k] for k in absent)

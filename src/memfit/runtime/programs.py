@@ -130,16 +130,17 @@ def _emit_after_last_read(call: GraphCall, scenario: Scenario, part: _Part) -> N
     """A hook may step a parameter as soon as its gradient is there, so nothing may read it later.
 
     Waiting is free where the gradient stays anyway, which it does unless it is being accumulated.
+    Where memfit itself steps, the schedule has waited already.
     """
     last_read = {v: k for k, op in enumerate(part.items) if isinstance(op, Op) for v in op.reads}
-    flows = dict(call.flows)
+    flows, accumulating = dict(call.flows), scenario.accumulating.difference(dict(scenario.stepped))
 
     def place(at: int) -> float:
         item = part.items[at]
         if isinstance(item, Op):
             return at
         target = flows[item.input].target
-        if target >= 0 or ~target in scenario.accumulating:
+        if target >= 0 or ~target in accumulating:
             return at
         return max(at, last_read.get(call.joint.inputs[item.input], 0) + 0.5)
 

@@ -23,6 +23,8 @@ from memfit.sizes import format_size, parse_size
 
 _REHEARSED, _GUESSED, _EXTRAPOLATED = 0.05, 0.5, 2
 """Margins on a step's own memory: rehearsed; with made-up values; from its first part alone."""
+_WORTH_STEPPING = 0.1
+"""The share of the floor from which its gradients are worth a word."""
 _ADVICE = (
     "Raise the budget, or lower the floor with a smaller batch, lower precision or an optimizer "
     "with less state."
@@ -33,6 +35,8 @@ def in_backward(modules: Sequence[nn.Module], step: Step, error: Exception | Non
     assert step.trace is not None
     if step.journal:
         step.journal.restore()
+    for stepper in step.pilot.optimizers.steppers():
+        stepper.abandon()
     refusal = explain(modules, step, step.trace, step.lean_bytes, str(error) if error else None)
     return announced(refusal, step)
 
@@ -65,6 +69,8 @@ def explain(
     is_measured = floor.problem.leanest.step.is_measured and not ground.optimizer.is_estimate
     parts = [*_resident(modules, ground), *_at_peak(modules, floor)]
     advice = _ADVICE
+    if floor.gradient_bytes > _WORTH_STEPPING * floor.peak_bytes:
+        advice += " A loop that neither accumulates nor clips can pass step_in_backward=True."
     if step.budget_bytes < budget(frugal) < 0.98 * budget(floor) and not ran_out:
         advice = (
             "That allows for accumulating gradients and for keeping the outputs. Without either, "

@@ -48,11 +48,11 @@ def _shallow(container: Any) -> Any:
 class Journal:
     """Keeps old contents in a temporary file, where they take nothing from the budget."""
 
-    def __init__(self, device: torch.device, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, device: torch.device | None, modules: Iterable[nn.Module]) -> None:
+        """Without a device, the random state is left alone."""
         self._attributes = Attributes(modules)
-        self._generators = {
-            d: default_generator(d).clone_state() for d in {torch.device("cpu"), device}
-        }
+        devices = {torch.device("cpu"), device} if device else ()
+        self._generators = {it: default_generator(it).clone_state() for it in devices}
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         self._saved: dict[int, torch.Tensor] = {}
         self._without_gradient: list[torch.Tensor] = []

@@ -149,7 +149,8 @@ class Scheduler:
         with progress("Compiling") as show:
             while True:
                 if self._inductor and compiles:
-                    job = self._inductor.job(room_bytes, probe_bytes, problem.unfused is not None)
+                    is_fused, steps = problem.unfused is not None, bool(problem.scenario.stepped)
+                    job = self._inductor.job(room_bytes, probe_bytes, is_fused, steps)
                 backend: Compile | None = job and functools.partial(job.compile, show=show)  # type: ignore[assignment]
                 plans = split(
                     problem.trace, problem.scenario, step, schedule, moments, self.costs, backend

@@ -16,6 +16,7 @@ from memfit.planner.graph import Graph, Operator, Rerun
 from memfit.runtime.trace import Flow, GraphCall, Resume, Scenario, StretchCall, Trace
 
 OPTIMIZER = "the optimizer's step"
+PARAMETER_STEP = "the optimizer's step for one parameter"
 OUTSIDE_LOSS = "the loss outside the model"
 OUTSIDE_LOSS_COPIES = 4
 """A loss that memfit does not see is allowed this many more copies of its largest input."""
@@ -102,6 +103,7 @@ class _Builder:
         self.roots: list[list[int]] = [[] for _ in trace.calls]
         self.pending: dict[int, int] = {}
         """For each target, the gradient that autograd holds."""
+        self.stepped = dict(scenario.stepped)
         self.unseeded = set(trace.seeds)
         self.seeds: list[int] = []
         self.tangents: dict[int, frozenset[int]] = {}
@@ -327,13 +329,40 @@ class _Builder:
         if self.fuses:
             self.kernels |= fusion.fused(ops, joint.values, emits)
         present = None if held is None else held.union(joint.tangents.values())
+        due = self.due_after(call, Passes(forward, ops), emits)
         for op in ops if present is None else _with_missing(forward, ops, present):
             is_replay = held is not None and op.rerun is Rerun.AFTER_FIRST
-            self.add(index, joint, op, Rerun.FREELY if is_replay else op.rerun, {}, start)
-            for value in op.writes:
-                if value in emits:
-                    self.owners[len(self.operators)] = Owner(index, Emit(emits[value], value))
-                    self.send(index, flows[emits[value]], where[value])
+            rerun = Rerun.FREELY if is_replay else op.rerun
+            # Run later or again, it could need a weight that has been stepped by then.
+            is_pinned = op.is_backward and self.stepped
+            self.add(index, joint, op, Rerun.NEVER if is_pinned else rerun, {}, start)
+            for value in due.get(op, ()):
+                self.owners[len(self.operators)] = Owner(index, Emit(emits[value], value))
+                self.send(index, flows[emits[value]], where[value])
+
+    def due_after(
+        self, call: GraphCall, passes: Passes, emits: Mapping[int, int]
+    ) -> dict[Op, list[int]]:
+        """The gradients that are handed over after each operator, in the order they are made.
+
+        One that is stepped waits until nothing that follows could be recomputed from its weight.
+        """
+        needed_until: dict[int, int] = {}
+        for at, op in enumerate(passes.backward if self.stepped else ()):
+            needed_until |= dict.fromkeys((self.kernels.get(op) or op).reads, at)
+        for op in reversed(passes.forward if self.stepped else ()):
+            until = max((needed_until.get(value, 0) for value in op.writes), default=0)
+            for value in op.reads if op.rerun is not Rerun.NEVER else ():
+                needed_until[value] = max(needed_until.get(value, 0), until)
+        due: dict[Op, list[int]] = {}
+        flows, last = dict(call.flows), 0
+        for at, op in enumerate(passes.backward):
+            for value in filter(emits.__contains__, op.writes):
+                last = max(last, at)
+                if ~flows[emits[value]].target in self.stepped:
+                    last = max(last, needed_until.get(call.joint.inputs[emits[value]], 0))
+                due.setdefault(passes.backward[last], []).append(value)
+        return due
 
     def stretch_backward(
         self, index: int, call: StretchCall, held: frozenset[int] | None, is_over: bool
@@ -378,6 +407,8 @@ class _Builder:
             terms, gradient = [gradient, self.pending[target]], self.storage(nbytes)
             self.mark("a sum of gradients", terms, [gradient])
         self.pending[target] = gradient
+        if ~target in self.stepped and self.first_user[target] == index:
+            self.mark(PARAMETER_STEP, [gradient], (), self.stepped[~target], part=index)
         if ~target in self.scenario.accumulating and self.first_user[target] == index:
             del self.pending[target]
 

@@ -98,7 +98,9 @@ class Scenario:
     kept: frozenset[int] = frozenset()
     """Slots that the caller holds through the backward pass."""
     accumulating: frozenset[int] = frozenset()
-    """Outside tensors that already have a gradient."""
+    """Outside tensors whose gradient dies at once: it is added to another, or used up."""
+    stepped: tuple[tuple[int, int], ...] = ()
+    """Those that are stepped in the backward pass, each with the workspace of its step."""
     tangents: tuple[tuple[int, frozenset[int]], ...] = ()
     """For calls where it is known, the results that get a gradient."""
     retained: frozenset[int] = frozenset()

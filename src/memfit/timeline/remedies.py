@@ -136,7 +136,7 @@ def _for_training_state(moment: _Moment) -> Iterator[Remedy]:
         advice = "The last step's gradients are still there. Call zero_grad() right after step()."
         yield Remedy("zero_grad", _total(moment.stale(Category.GRADIENT)), advice)
     elif len(gradients) and not (site.phase == "optimizer" and site.node):
-        advice = "Step each parameter in the backward pass: register_post_accumulate_grad_hook."
+        advice = "Step each parameter in the backward pass: memfit.fit(..., step_in_backward=True)."
         frees_bytes = _total(gradients) - int(gradients["nbytes"].max())
         yield Remedy("step_in_backward", frees_bytes, advice)
     advice = "Hold the parameters in half as many bits, or shard them over two devices."
