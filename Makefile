@@ -34,7 +34,7 @@ viewer: $(NODE_READY)
 
 # Many more random models and mutated files than `make test` tries.
 sweep: $(READY)
-	MEMFIT_SEEDS=240 $(BIN)/pytest tests/test_random_models.py tests/test_bad_files.py
+	MEMFIT_SEEDS=240 $(BIN)/pytest tests/test_random_models.py tests/test_slicing_rules.py tests/test_bad_files.py
 
 # Models from Transformers, timm and Diffusers. timm needs the torchvision that goes with TORCH.
 architectures: $(OTHER)/installed
@@ -45,6 +45,7 @@ architectures: $(OTHER)/installed
 bench: $(READY)
 	$(BIN)/python benchmarks/fit.py --svg docs/frontiers.svg
 	$(BIN)/python benchmarks/fit.py --backend inductor llama vit resnet
+	$(BIN)/python benchmarks/logits.py
 	$(BIN)/python benchmarks/planning.py $(if $(GRAPHS),--graphs $(GRAPHS))
 	$(BIN)/python benchmarks/record.py
 	$(BIN)/python benchmarks/files.py

@@ -30,11 +30,20 @@ def convolutions():
     return Reduced(*(layer for _ in range(10) for layer in stage()))
 
 
+class Classifier(nn.Linear):
+    """Its scores make the peak, so only slices lower it."""
+
+    def forward(self, x):
+        labels = torch.arange(len(x), device=x.device) % self.out_features
+        return nn.functional.cross_entropy(super().forward(x).float(), labels)
+
+
 MODELS = {
     "blocks": (Stack, (2**18, 32)),
     "graph breaks": (lambda: Stack(graph_break), (2**18, 32)),
     "transformer": (transformer, (64, 512, 256)),
     "convolutions": (convolutions, (32, 32, 128, 128)),
+    "logits": (lambda: Classifier(256, 50_257), (8191, 256)),
 }
 
 
@@ -82,6 +91,26 @@ def test_autocast():
 
 def test_the_fallback():
     check("transformer", capture=False)
+
+
+def test_stepping_in_the_backward_pass():
+    def weights(budget):
+        torch.manual_seed(0)
+        torch.cuda.reset_peak_memory_stats()
+        model = Reduced(*(nn.Linear(4096, 4096) for _ in range(16))).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        if budget:
+            memfit.fit(model, budget, optimizer=optimizer, step_in_backward=True)
+        for _ in range(3):
+            model(torch.randn(64, 4096, device="cuda")).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return {name: copied(it) for name, it in model.named_parameters()}
+
+    plain, budget = weights(None), int(0.75 * torch.cuda.max_memory_allocated())
+    gc.collect()
+    assert_same(weights(budget), plain, 1e-4)
+    assert torch.cuda.max_memory_allocated() <= budget
 
 
 def test_measured_costs():

@@ -1,5 +1,8 @@
 """Each way of slicing gives what the whole operators give, in double precision."""
 
+import os
+import random
+
 import pytest
 import torch
 from support.slices import check_every_slicing
@@ -124,3 +127,52 @@ def test_batch_norm_and_draws_are_never_split():
     sliced = check_every_slicing(lambda x: model(x).sum(), numbers(50, 8))
     assert {"tanh", "gelu"} <= sliced
     assert not [name for name in sliced if "batch_norm" in name or "bernoulli" in name]
+
+
+def shuffled(choose):
+    """A step from a cube of side 12 to another, through views in which rows are easily mistaken."""
+    order, dim = choose.sample(range(3), 3), choose.randrange(3)
+    start, stop, part = (
+        choose.choice([0, 0, 1]),
+        choose.choice([12, 11, 9]),
+        choose.choice([2, 3, 4]),
+    )
+    gap = [0, 0] * (2 - dim) + [start, 12 - stop]
+    return choose.choice(
+        [
+            lambda x, y, w: x.permute(order) * y,
+            lambda x, y, w: x.permute(order).reshape(part, -1).tanh().view(12, 12, 12),
+            lambda x, y, w: x.reshape(-1, 12 // part).softmax(dim % 2).view(12, 12, 12) + y,
+            lambda x, y, w: (
+                x.unflatten(dim, (part, -1)).transpose(dim, dim + 1).flatten(dim, dim + 1)
+            ),
+            lambda x, y, w: F.pad(x.narrow(dim, start, stop - start).sin(), gap) + y,
+            lambda x, y, w: x.narrow(dim, start, stop - start).cos().mean(dim, keepdim=True) * y,
+            lambda x, y, w: x.select(dim, part).unsqueeze(order[0]) * y.sigmoid(),
+            lambda x, y, w: torch.cat(x.chunk(part, dim)[::-1], dim).sin(),
+            lambda x, y, w: x[:, ::2].exp().repeat(1, 2, 1) / 3,
+            lambda x, y, w: x.diagonal(0, 1, 2)[:, None] + y,
+            lambda x, y, w: x.unfold(dim, 3, 1).sin().sum() / 1000 + y,
+            lambda x, y, w: (x.permute(order) @ w).tanh(),
+            lambda x, y, w: (w @ x.reshape(12, -1)).view(12, 12, 12).tanh(),
+            lambda x, y, w: (x @ y.permute(order)).softmax(dim),
+            lambda x, y, w: F.layer_norm(x, (12, 12), w) * w[0],
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MEMFIT_SEEDS", 24)) // 4))
+def test_rows_are_followed_through_random_views(seed):
+    choose, sliced = random.Random(seed), set()
+    for _ in range(3):
+        steps = [(shuffled(choose), choose.randint(0, k)) for k in range(6)]
+
+        def program(x, w, steps=steps):
+            values = [x.sin()]
+            for step, other in steps:
+                values.append(step(values[-1], values[other], w))
+            return (values[-1] * values[-2]).sum()
+
+        torch.compiler.reset()
+        sliced |= check_every_slicing(program, numbers(12, 12, 12), numbers(12, 12))
+    assert sliced

@@ -83,7 +83,7 @@ def test_the_plan_says_where_it_split_and_what_that_costs():
     assert {"addmm", "_log_softmax", "nll_loss_backward"} <= set(row.operators)
     assert f"head  {row.slices} slices of" in str(plan)
     assert plan.overhead == pytest.approx(row.overhead + sum(it.overhead for it in plan.recomputed))
-    assert plan.least_overhead <= plan.overhead + 1e-9
+    assert row.overhead / 2 < plan.least_overhead <= plan.overhead + 1e-9
     assert json.dumps(row._asdict())
 
 

@@ -131,6 +131,14 @@ def test_a_callback_records_explains_running_out_and_fits(train, callback, capsy
     assert fitting.plan.recomputed
 
 
+def test_lightning_can_step_in_the_backward_pass_and_an_accumulating_trainer_is_refused():
+    stepping = for_lightning.MemfitCallback(0.5, step_in_backward=True)
+    assert in_lightning(stepping) == pytest.approx(in_lightning(), 1e-4)
+    assert "in the backward pass" in str(stepping.plan)
+    with pytest.raises(RuntimeError, match="cannot accumulate"):
+        in_trainer(for_transformers.MemfitCallback(1.0, step_in_backward=True))
+
+
 def test_a_callback_refuses_bad_input_when_it_is_made():
     for arguments, options, words in [
         ((), {}, "nothing to do"),

@@ -37,7 +37,8 @@ class Training:
         self._records = bool(record) or limit is not None
         if budget is not None:
             parse_budget(budget)
-            api.fit(lambda: None, budget, **options)
+            # This checks the options. The optimizer that stepping needs is not known yet.
+            api.fit(lambda: None, budget, **options | {"step_in_backward": False})
         Recorder(self._path, limit, None)
         self._recorder: Recorder | None = None
         self._fitted: list[Callable[..., Any]] = []

@@ -162,14 +162,14 @@ class Problem:
 
     def least_extra_seconds(self, room_bytes: int) -> float:
         """No schedule of any of the graphs can take less. Runs no probe."""
-        variants = self._variants(0)
-        least = next(variants).frontier.least_extra_seconds(room_bytes)
-        for variant in variants if least else ():
-            if least <= variant.slicing_seconds:
+        bounds: list[float] = []
+        for variant in self._variants(0):
+            if _largest_bytes(variant.step.graph) <= room_bytes:
+                own = variant.frontier.least_extra_seconds(room_bytes)
+                bounds.append(variant.slicing_seconds + own)
+            if bounds and min(bounds) <= variant.slicing_seconds:
                 break
-            own = variant.frontier.least_extra_seconds(room_bytes)
-            least = min(least, variant.slicing_seconds + own)
-        return least
+        return min(bounds, default=0.0)
 
     def learn_from(self, other: "Problem") -> None:
         """A schedule for the same operators is valid here too, whatever else is alive."""
