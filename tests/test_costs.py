@@ -90,7 +90,7 @@ def test_a_convolution_whose_estimate_does_not_fit_is_measured_by_way_of_half_it
 
 
 def test_each_distinct_operator_is_timed_once(cache):
-    job().check(lambda peak: 0.5 * peak, costs="measure")
+    job().check(lambda peak: 0.5 * peak, costs="measure", split=False)
     (file,) = cache.glob("*.jsonl")
     entries = [json.loads(line) for line in file.read_text().splitlines()]
     assert len(entries) == len({entry["operator"] for entry in entries}) < 40

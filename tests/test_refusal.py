@@ -12,12 +12,12 @@ from torch import nn
 import memfit
 
 
-def refused(model, budget_above_live, limit_above_live=None):
+def refused(model, budget_above_live, limit_above_live=None, **options):
     """Runs a step that must be refused, and checks that the model is as it was."""
     optimizer, batch = torch.optim.SGD(model.parameters()), rows()
     model.blocks[-1].up.weight.grad = torch.ones_like(model.blocks[-1].up.weight)
     before, live = state_of(model), meter.reset_peak()
-    memfit.fit(model, max(live + budget_above_live, 2), optimizer=optimizer)
+    memfit.fit(model, max(live + budget_above_live, 2), optimizer=optimizer, **options)
     limit = 2**62 if limit_above_live is None else live + limit_above_live
     with meter.limit(limit), pytest.raises(memfit.BudgetError) as caught:
         model(*batch).backward()
@@ -37,7 +37,8 @@ def test_a_hopeless_budget_is_refused_before_anything_runs(between):
 def test_the_error_names_the_operator_that_makes_the_floor():
     model = Stack()
     model.blocks[2].up, model.blocks[2].down = nn.Linear(32, 2048), nn.Linear(2048, 32)
-    error, _ = refused(model, 2**20, 2**20)
+    assert "slices of operators in blocks.*" in str(refused(model, 2**20, 2**20)[0])
+    error, _ = refused(model, 2**20, 2**20, split=False)
     assert re.search(r"16.\d MiB  the operator \w+ in blocks\.\*", str(error))
 
 
@@ -53,7 +54,7 @@ def test_the_error_names_the_optimizer_where_that_makes_the_floor():
 def test_min_bytes_is_an_estimate_until_the_operators_have_been_measured():
     tall = job(batch=lambda _: rows(count=1111))
     assert tall.refusal().is_estimate
-    tall.run(1.0)
+    tall.run(0.0)
     error = tall.refusal()
     assert not error.is_estimate
     tall.check(error.min_bytes)

@@ -72,9 +72,9 @@ class Spent(torch.Tensor):
         return spent
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         spent = next(it for it in tree_leaves((args, kwargs)) if isinstance(it, cls))
         spent.on_use(func.overloadpacket.__name__)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return "<a gradient that was used up in the backward pass>"

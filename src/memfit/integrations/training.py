@@ -38,7 +38,8 @@ class Training:
         if budget is not None:
             parse_budget(budget)
             # This checks the options. The optimizer that stepping needs is not known yet.
-            api.fit(lambda: None, budget, **options | {"step_in_backward": False})
+            known = {name: it for name, it in options.items() if name != "step_in_backward"}
+            api.fit(lambda: None, budget, **known)
         Recorder(self._path, limit, None)
         self._recorder: Recorder | None = None
         self._fitted: list[Callable[..., Any]] = []

@@ -196,7 +196,8 @@ class Stepper:
 
     def _after_step(self, *_: Any) -> None:
         while self._hidden:
-            parameter, parameter.grad = self._hidden.pop()
+            parameter, spent = self._hidden.pop()
+            parameter.grad = spent
 
     def _put_back(self) -> bool:
         undo, self._undo, self._pass_id = self._undo, None, None
