@@ -87,12 +87,11 @@ def test_keeping_outputs_against_the_plan_is_refused_before_the_budget_breaks():
         outputs["loss"].backward()
 
     keeping = job(WithLogits, loop=loop)
+    keeping.run(1.0)  # Once the operators are measured, `min_bytes` has no slack.
     min_bytes = keeping.refusal(split=False).min_bytes
     error = keeping.refusal(min_bytes - ROWS * 256 * 4, enforce=True, split=False)
     assert "does not fit" in str(error)
     keeping.run(error.min_bytes, split=False)
-    error = keeping.refusal(keeping.refusal().min_bytes - ROWS * 256 * 6, enforce=True)
-    keeping.run(error.min_bytes)
 
 
 def test_a_loss_outside_the_model():

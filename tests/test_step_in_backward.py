@@ -275,6 +275,16 @@ def test_unfit_gives_the_gradients_back():
     assert model.norm.weight.grad.abs().sum() > 0
 
 
+def test_fitting_a_function_anew_without_stepping_ends_it():
+    model = Wide()
+    optimizer = sgd(model.parameters())
+    stepping = memfit.fit(model.forward, 1.0, optimizer=optimizer, step_in_backward=True)
+    usual(stepping, optimizer)
+    before = weights_of(model, optimizer)
+    accumulates(memfit.fit(model.forward, 1.0, optimizer=optimizer), optimizer)
+    assert_same(weights_of(model, optimizer), before, 0.0)
+
+
 def test_checking_copying_and_recording_step_nothing_more():
     model, optimizer = fitted()
     with memfit.record() as recording:

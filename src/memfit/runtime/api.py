@@ -77,8 +77,8 @@ def fit(
     optimizers = None if optimizer is None else as_optimizers(optimizer)
     if step_in_backward and not optimizers:
         raise ValueError("step_in_backward=True needs the optimizer to step. Pass optimizer=...")
-    for own in optimizers if optimizers and step_in_backward else ():
-        stepper.check_can_step(own)
+    for own in optimizers or ():
+        (stepper.check_can_step if step_in_backward else stepper.release)(own)
 
     fitted = fitted_of(model)
     if isinstance(model, nn.Module):

@@ -70,6 +70,13 @@ def detach(owner: object) -> None:
             stepper.unhook()
 
 
+def release(optimizer: Optimizer) -> None:
+    """A function that has been fitted anew may live on in its old wrapper, which must not step."""
+    if stepper := stepper_of(optimizer):
+        stepper.owners.clear()
+        stepper.unhook()
+
+
 class Stepper:
     """Of one optimizer, for as long as a fitted model asks for it."""
 
