@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 from memfit.errors import BudgetError, BudgetWarning, MismatchError
 
 if TYPE_CHECKING:
+    from memfit.forecast.api import plan
     from memfit.recorder.api import record
     from memfit.recording import Recording, load
+    from memfit.report.forecast import Forecast
     from memfit.report.plan import Plan
     from memfit.runtime.api import fit, plan_of, unfit
     from memfit.runtime.comparison import check
@@ -15,18 +17,22 @@ if TYPE_CHECKING:
 __all__ = [
     "BudgetError",
     "BudgetWarning",
+    "Forecast",
     "MismatchError",
     "Plan",
     "Recording",
     "check",
     "fit",
     "load",
+    "plan",
     "plan_of",
     "record",
     "unfit",
 ]
 _HOMES = {
+    "Forecast": "report.forecast",
     "Plan": "report.plan",
+    "plan": "forecast.api",
     "check": "runtime.comparison",
     "record": "recorder.api",
     "Recording": "recording",
@@ -39,7 +45,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'memfit' has no attribute {name!r}")
     home = f"memfit.{_HOMES.get(name, 'runtime.api')}"
-    if not home.startswith("memfit.runtime"):
+    if not home.startswith(("memfit.runtime", "memfit.forecast")):
         return getattr(importlib.import_module(home), name)
     from memfit._torch.version import private_names
 

@@ -39,5 +39,9 @@ class CannotRecordError(UsageError, RuntimeError):
     """A recording cannot start."""
 
 
+class CannotPlanError(UsageError, RuntimeError):
+    """A step cannot be followed without running it."""
+
+
 class InvalidScheduleError(RuntimeError):
     """The verifier refused a schedule, so it did not run. This is a bug in memfit."""

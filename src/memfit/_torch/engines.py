@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -129,6 +129,39 @@ class Sharding:
             yield _Unit(
                 gathered_bytes, reduced_bytes, stays, is_outermost, group.device.type == "cpu"
             )
+
+
+class PlannedSharding(Sharding):
+    """Units that FSDP2 would make with its default settings, of a model that is not sharded."""
+
+    def __init__(
+        self,
+        outermost: Sequence[torch.Tensor],
+        inner: Sequence[Sequence[torch.Tensor]],
+        gradient_bytes: int,
+        copies_again: bool,
+    ) -> None:
+        super().__init__(())
+        self._outermost, self._inner = outermost, inner
+        self._gradient_bytes, self._copies_again = gradient_bytes, copies_again
+
+    def __bool__(self) -> bool:
+        return True
+
+    def passing_gradients(self) -> set[int]:
+        return {id(parameter) for unit in self._inner for parameter in unit}
+
+    def _missing_gradient_bytes(self) -> int:
+        return self._gradient_bytes
+
+    def _units(self) -> Iterator[_Unit]:
+        for unit in (self._outermost, *self._inner):
+            sizes = bytes_of(unit), bytes_of(it for it in unit if it.requires_grad)
+            yield _Unit(*sizes, False, unit is self._outermost, self._copies_again)
+
+
+def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 def _item_sizes(group: Any, parameter: Any) -> tuple[int, int]:

@@ -8,6 +8,7 @@ import typer
 from memfit.cli.demo import demo
 from memfit.cli.diff import diff
 from memfit.cli.export import export
+from memfit.cli.plan import plan
 from memfit.cli.replay import replay
 from memfit.cli.report import report
 from memfit.cli.run import run
@@ -17,7 +18,7 @@ from memfit.cli.wrapper import wrapper
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command(context_settings={"allow_interspersed_args": False})(run)
-for command in (show, diff, report, replay, export, wrapper):
+for command in (show, diff, report, replay, export, wrapper, plan):
     app.command()(command)
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from memfit._torch.as_cuda import kind_of
 from memfit._torch.tensors import name_of
 from memfit.compiler import kernels
 from memfit.compiler.ir import Layout, Op, Value, allocated_bytes
@@ -26,7 +27,7 @@ class _Rates(NamedTuple):
 _CPU_CORE = _Rates(9.5e10, 9.5e10, 1.1e10, 1e-5)
 _ACCELERATOR = _Rates(4e13, 3e14, 1.5e12, 5e-6)
 
-_PRODUCTS = frozenset({"mm", "addmm", "addmm_", "bmm", "baddbmm", "_scaled_mm", "_int_mm"})
+PRODUCTS = frozenset({"mm", "addmm", "addmm_", "bmm", "baddbmm", "_scaled_mm", "_int_mm"})
 _CPU_NANOSECONDS = {
     "batch_norm_backward": 0.7,
     "batch_norm": 3.7,
@@ -83,10 +84,10 @@ def seconds(op: Op, values: Sequence[Value]) -> float:
         return 0.0
     name, largest = name_of(op.target), max(layouts, key=lambda layout: layout.numel)
     flops, passes, efficiency, drawn = _flops(name, op, outputs), 1, 1.0, 0.0
-    if largest.device.type == "cpu":
+    if kind_of(largest.device) == "cpu":
         # oneDNN copies a convolution's operands into blocks of channels and back.
         passes = 3 if name.startswith("convolution") else 1
-        efficiency = 1.0 if name in _PRODUCTS else 0.68
+        efficiency = 1.0 if name in PRODUCTS else 0.68
         drawn = largest.numel * _CPU_DRAW_SECONDS if op.draws_on and not flops else 0.0
     nanoseconds = 0.0 if flops else _nanoseconds(name) * largest.numel
     return drawn + _roofline(layouts * passes, flops / efficiency, nanoseconds)
@@ -104,7 +105,7 @@ def fused_seconds(ops: Sequence[Op], layouts: Sequence[Layout], values: Sequence
 
 def _roofline(layouts: Sequence[Layout], flops: float, cpu_nanoseconds: float) -> float:
     largest = max(layouts, key=lambda layout: layout.numel)
-    on_cpu = largest.device.type == "cpu"
+    on_cpu = kind_of(largest.device) == "cpu"
     rates, cores = (_CPU_CORE, torch.get_num_threads()) if on_cpu else (_ACCELERATOR, 1)
     total = sum(min(it.dense_bytes, it.span_bytes) for it in layouts) / rates.bytes_per_second
     total += flops / (rates.half_flops if largest.dtype.itemsize < 4 else rates.flops)
@@ -120,7 +121,7 @@ def _nanoseconds(name: str) -> float:
 
 def _flops(name: str, op: Op, outputs: Sequence[Layout]) -> float:
     shapes = [ref.layout.shape for ref in op.refs]
-    if name in _PRODUCTS:
+    if name in PRODUCTS:
         left, right = shapes[1:3] if "add" in name else shapes[:2]
         return 2 * math.prod(left) * right[-1]
     if name == "convolution":
@@ -162,6 +163,7 @@ def _family_bytes(name: str, op: Op, inputs: list[Layout], outputs: list[Layout]
 
     every = [*inputs, *outputs]
     is_half = any(layout.dtype.is_floating_point and layout.dtype.itemsize < 4 for layout in every)
+    on_cpu = kind_of(every[0].device) == "cpu"
     widest = max(layout.dtype.itemsize for layout in every)
     unpacked = dense([layout for layout in inputs if not layout.is_contiguous])
     images = [layout for layout in every if len(layout.shape) == 4]
@@ -177,15 +179,15 @@ def _family_bytes(name: str, op: Op, inputs: list[Layout], outputs: list[Layout]
         converted = sum(it.numel * widest for it in operands if it.dtype.itemsize != widest)
         partial_sums = dense(outputs) * 2 * torch.get_num_threads() * (name in ("sum", "mean"))
         return converted + min(partial_sums, dense(inputs))
-    if name in _PRODUCTS:
-        strided = dense([it for it in inputs if not _is_matrix(it)])
-        return strided + (2 * dense(every) + _per_thread(2**20) if is_half else 0)
+    if name in PRODUCTS:
+        strided = dense([it for it in inputs if not is_matrix(it)])
+        return strided + (2 * dense(every) + _per_thread(2**20) if is_half and on_cpu else 0)
     if name in _PACKS_INPUTS:
         largest = max(layout.dense_bytes for layout in every)
         statistics = 4 * sum(it.dense_bytes for it in every if it.dense_bytes * 8 <= largest)
         statistics += 8 * math.prod(every[0].shape[:2]) * ("group_norm" in name)
         rows = _per_thread(16 * max(size for it in every for size in (1, *it.shape[1:])))
-        sorted_copy = 3 * dense(inputs) * (every[0].device.type != "cpu" and "embedding" in name)
+        sorted_copy = 3 * dense(inputs) * (not on_cpu and "embedding" in name)
         return unpacked * 2 + statistics + rows + sorted_copy + 2 * dense(outputs) * is_half
     if name == "native_batch_norm_backward":
         return (
@@ -230,7 +232,7 @@ def backward_bytes(op: Op, values: Sequence[Value]) -> int:
     layouts = [*(ref.layout for ref in op.refs), *(values[value].layout for value in op.writes)]
     largest = max((it.dense_bytes for it in layouts if it.dtype.is_floating_point), default=0)
     name = name_of(op.target).removesuffix("_")
-    is_one_kernel = name in _ONE_BACKWARD_KERNEL | _PRODUCTS | _PACKS_INPUTS or "_rnn" in name
+    is_one_kernel = name in _ONE_BACKWARD_KERNEL | PRODUCTS | _PACKS_INPUTS or "_rnn" in name
     # A view's gradient is padded to its base, and each gradient may be added to another.
     padded = (
         values[ref.value].nbytes
@@ -240,7 +242,7 @@ def backward_bytes(op: Op, values: Sequence[Value]) -> int:
     return largest * (1 if is_one_kernel else 4) + 2 * max(padded, default=0)
 
 
-def _is_matrix(layout: Layout) -> bool:
+def is_matrix(layout: Layout) -> bool:
     """Whether BLAS can read it as it is."""
     if len(layout.shape) < 2:
         return True
@@ -270,10 +272,11 @@ def _convolution_bytes(op: Op, inputs: list[Layout], outputs: list[Layout], is_h
     elif image.shape[1] <= 3 and groups == 1 and not (image_gradient or transposed):
         images = 2 * image.dense_bytes  # A picture's few channels are read as they are.
     total = images + blocked(result) + weights * 2 + _per_thread(weights * is_backward)
-    one_dnn = image.device.type == "cpu" and torch.backends.mkldnn.is_available()
+    on_cpu = kind_of(image.device) == "cpu"
+    one_dnn = on_cpu and torch.backends.mkldnn.is_available()
     if one_dnn and image.dtype is torch.float32 and torch.backends.mkldnn.enabled:
         return total + min(_per_thread(unfolded), 2 * batch * unfolded)
-    if image.device.type == "cpu":
+    if on_cpu:
         return 2 * total + 2 * batch * unfolded * image.dtype.itemsize // (2 if is_half else 4)
     return 2 * total
 

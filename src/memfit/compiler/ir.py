@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from memfit._torch.as_cuda import kind_of
 from memfit.planner.graph import Rerun
 
 _CUDA_GRANULE = 512
@@ -16,7 +17,7 @@ _CUDA_LARGE = 2**20
 
 def allocated_bytes(nbytes: int, device: torch.device) -> int:
     """The most that the device's allocator may count for a request."""
-    if device.type != "cuda":
+    if kind_of(device) != "cuda":
         return nbytes
     rounded = -(-nbytes // _CUDA_GRANULE) * _CUDA_GRANULE
     # A large block is not split unless more than 1 MiB would be left, and then counts in full.
@@ -25,7 +26,7 @@ def allocated_bytes(nbytes: int, device: torch.device) -> int:
 
 def requested_bytes(allowed_bytes: int, device: torch.device) -> int:
     """Undoes the allowance that `allocated_bytes` makes for a block that is not split."""
-    is_large = device.type == "cuda" and allowed_bytes > 2 * _CUDA_LARGE
+    is_large = kind_of(device) == "cuda" and allowed_bytes > 2 * _CUDA_LARGE
     return allowed_bytes - _CUDA_LARGE * is_large
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from memfit._torch import tensors
+from memfit._torch.as_cuda import kind_of
 from memfit._torch.capture import Captured, NotCapturedError
 from memfit._torch.origins import is_backward, lines_of, modules_of
 from memfit.compiler import kernels
@@ -268,7 +269,7 @@ def _as_in_eager(op: Op, written: Sequence[Ref]) -> list[Op]:
 
 def _split_dropout(op: Op, written: Sequence[Ref]) -> list[Op]:
     """On the CPU, lets a plan keep dropout's mask and recompute only the product."""
-    if not written or written[0].layout.device.type != "cpu":
+    if not written or kind_of(written[0].layout.device) != "cpu":
         return [op]
 
     def masked(tensor: Ref, mask: Ref, keep: float) -> Op:

@@ -1,6 +1,6 @@
 """A recording's summary, as text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 
 from memfit.report.summary import Json
@@ -93,7 +93,7 @@ def _device(name: str, device: Json) -> Iterator[str]:
     yield ""
     yield from wrapped(_peak(name, device).removesuffix(", ran out") + _when(device["peak_place"]))
     if device["has_history"]:
-        yield from ("", *_chart(device["timeline"], device["peak_bytes"]))
+        yield from ("", *chart(device["timeline"], device["peak_bytes"]))
     failures = device["ooms"]
     is_fatal = bool(failures) and not failures[-1]["was_caught"]
     if not is_fatal:
@@ -167,7 +167,7 @@ def _buffer(place: Json) -> str:
     return f"{place['buffer'] or 'workspace'} of {place['graph']}" if place["graph"] else ""
 
 
-def _chart(sketch: Json, peak_bytes: int) -> Iterator[str]:
+def chart(sketch: Json, peak_bytes: int) -> Iterator[str]:
     blocks = " ▁▂▃▄▅▆▇█" if can_print("█") else " ...:::##"
     heights = [-(-8 * _ROWS * nbytes // max(peak_bytes, 1)) for nbytes in sketch["live_bytes"]]
     for row in reversed(range(_ROWS)):
@@ -184,17 +184,18 @@ def _chart(sketch: Json, peak_bytes: int) -> Iterator[str]:
 
 
 def _contents(title: str, categories: dict[str, int], owners: Sequence[Json]) -> Iterator[str]:
+    if any(categories.values()):
+        yield from ("", title, *category_bars(categories))
+        yield from ("", "Largest owners", *_owners(owners[:_OWNERS]))
+
+
+def category_bars(categories: Mapping[str, int]) -> Iterator[str]:
     total_bytes = sum(categories.values())
-    if not total_bytes:
-        return
-    yield from ("", title)
     for key, nbytes in sorted(categories.items(), key=lambda pair: -pair[1]):
         if nbytes:
             share = nbytes / total_bytes
             bar = ("█" if can_print("█") else "#") * round(40 * share)
             yield f"{format_size(nbytes):>12}  {key:<16}{share:>4.0%}  {bar}".rstrip()
-    yield from ("", "Largest owners")
-    yield from _owners(owners[:_OWNERS])
 
 
 def _owners(owners: Sequence[Json]) -> Iterator[str]:

@@ -1,0 +1,116 @@
+"""Lets fake CPU tensors stand for CUDA ones, which abort a CPU build under autograd.
+
+A few operators choose their kernel by the device, and what they save differs greatly. Here they
+choose as on CUDA, by the rules in PyTorch's `sdp_utils.cpp`, `Dropout.cpp` and `layer_norm.cpp`.
+"""
+
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+_AMPERE = 8
+_WIDEST_FLASH_HEAD = 256
+_thread = threading.local()
+_lock = threading.RLock()
+
+
+def kind_of(device: torch.device) -> str:
+    """The type of the device, or of the one that it stands for."""
+    return "cuda" if device.type == "cpu" and _generation() else device.type
+
+
+def _generation() -> int:
+    return getattr(_thread, "generation", 0)
+
+
+@contextlib.contextmanager
+def cpu_as_cuda(generation: int) -> Iterator[None]:
+    """On this thread. `generation` is the major number of the GPU's compute capability."""
+    choosers: dict[Any, Callable[..., Any]] = {
+        aten.scaled_dot_product_attention.default: _attention,
+        aten.dropout.default: _dropout,
+        aten.rms_norm.default: _rms_norm,
+    }
+    with _lock, torch.library._scoped_library("aten", "IMPL") as library:
+        for op, chooser in choosers.items():
+            library.impl(op, functools.partial(_choose, op, chooser), "AutogradCPU")
+            op._dispatch_cache.clear()
+        _thread.generation = generation
+        try:
+            yield
+        finally:
+            _thread.generation = 0
+            for op in choosers:
+                op._dispatch_cache.clear()
+
+
+def _choose(op: Any, chooser: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    chosen = chooser(*args, **kwargs) if _generation() else None
+    return op.decompose(*args, **kwargs) if chosen is None else chosen
+
+
+def _dropout(tensor: torch.Tensor, p: float, train: bool) -> torch.Tensor | None:
+    return aten.native_dropout(tensor, p, train)[0] if train and 0 < p < 1 else None
+
+
+def _rms_norm(
+    tensor: torch.Tensor, shape: Any, weight: torch.Tensor | None = None, eps: float | None = None
+) -> torch.Tensor | None:
+    """The fused kernel saves what a layer norm does, and has no fake form on the CPU."""
+    if weight is not None and weight.dtype != tensor.dtype:
+        return None
+    return aten.native_layer_norm(tensor, shape, weight, None, eps or 0.0)[0]
+
+
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    operands = query, key, value
+    is_fusable = all(it.dim() == 4 and it.stride(-1) == 1 for it in operands)
+    is_fusable = is_fusable and query.shape[0] == key.shape[0] and query.dtype.itemsize <= 4
+    if is_fusable and attn_mask is None and _has_flash(query, key, value, is_causal):
+        flash = aten._scaled_dot_product_flash_attention
+        return flash(*operands, dropout_p, is_causal, scale=scale)[0]
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = torch.where(attn_mask, query.new_zeros(()), query.new_full((), -math.inf))
+    if is_fusable and _has_efficient(query, key, value):
+        bias = None if attn_mask is None else attn_mask.expand(*query.shape[:3], key.shape[2])
+        efficient = aten._scaled_dot_product_efficient_attention
+        return efficient(*operands, bias, True, dropout_p, is_causal, scale=scale)[0]
+    return aten._scaled_dot_product_attention_math(
+        *operands, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )[0]
+
+
+def _has_flash(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, is_causal: bool
+) -> bool:
+    return (
+        _generation() >= _AMPERE
+        and query.dtype.itemsize == 2
+        and query.shape[-1] == value.shape[-1] <= _WIDEST_FLASH_HEAD
+        and (not is_causal or query.shape[2] == key.shape[2])
+    )
+
+
+def _has_efficient(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    """It takes no grouped keys, and no bfloat16 before Ampere."""
+    return (
+        query.shape[1] == key.shape[1]
+        and (query.dtype is not torch.bfloat16 or _generation() >= _AMPERE)
+        and all(it.shape[-1] * it.dtype.itemsize % 16 == 0 for it in (query, value))
+    )

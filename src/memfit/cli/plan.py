@@ -1,0 +1,97 @@
+"""`memfit plan`: will it fit, and at what cost, before anything is run."""
+
+import contextlib
+import enum
+import sys
+from typing import Annotated
+
+import typer
+
+from memfit.cli.files import bad_input, emit
+from memfit.cli.options import AsJson, budget_in
+from memfit.report.progress import progress
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+OptimizerName = enum.StrEnum(
+    "OptimizerName", ["adamw", "adamw-fused", "adam", "adafactor", "sgd", "sgd-momentum", "none"]
+)
+
+
+def _dtype_in(text: str | None) -> str | None:
+    name = text and _DTYPES.get(text.lower(), text.lower())
+    if name is not None and name not in _DTYPES.values():
+        raise typer.BadParameter(f"{text!r} is not one of {', '.join(_DTYPES.values())}.")
+    return name
+
+
+def plan(
+    model: Annotated[
+        str,
+        typer.Argument(
+            help="A Hugging Face name, a folder with a config.json, or module:function."
+        ),
+    ],
+    batch: Annotated[
+        int | None, typer.Option(min=1, help="Rows on each device.", show_default="1")
+    ] = None,
+    seq: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="Tokens in a row, a picture's side, or samples of sound.",
+            show_default="the config's, at most 2048 tokens",
+        ),
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            callback=_dtype_in,
+            help="Of the weights: float32, bfloat16 or float16.",
+            show_default="the config's",
+        ),
+    ] = None,
+    optimizer: Annotated[
+        OptimizerName | None, typer.Option(case_sensitive=False, show_default="adamw")
+    ] = None,
+    lora: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="RANK", help="Train only adapters, on every linear layer."),
+    ] = None,
+    shards: Annotated[int, typer.Option(min=1, help="Ranks under FSDP2.")] = 1,
+    budget: Annotated[
+        str | None, typer.Option(help="A size such as 20GiB, or a ratio such as 0.5.")
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            help="A GPU such as H100, a GPU's size such as 24GiB, cuda or cpu.",
+            show_default="this machine's",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a training step will fit, with no weights fetched. Exits with 1 if it will not."""
+    with bad_input(), contextlib.redirect_stdout(sys.stderr):
+        limit = None if budget is None else budget_in(budget)
+        with progress("Building the model, without weights"):
+            import memfit
+            from memfit.forecast.targets import target_of
+            from memfit.integrations.sources import Recipe, build
+            from memfit.report.forecast import describe_forecast
+
+            target_of(device or "cpu")
+            job = build(model, Recipe(batch, seq, dtype, optimizer, lora))
+        forecast = memfit.plan(
+            job.model,
+            job.args,
+            job.kwargs,
+            optimizer=job.optimizers,
+            budget=limit,
+            device=device,
+            shards=shards,
+        )
+    step = job.description + f", {shards} shards" * (shards > 1)
+    summary = {"step": step, **forecast.summary()}
+    summary["notes"] += job.notes
+    emit(summary, as_json, describe_forecast)
+    raise typer.Exit(forecast.fits is False)

@@ -1,0 +1,1 @@
+"""`plan`: what a training step would need, worked out on fake tensors."""

@@ -1,0 +1,123 @@
+"""Puts the plain step, the plan and the largest batch together."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from memfit.forecast.captured import Captured
+from memfit.forecast.doubles import CPU
+from memfit.forecast.eager import follow
+from memfit.forecast.lives import Lives
+from memfit.forecast.room import Room
+from memfit.forecast.scaling import Scaling
+from memfit.forecast.subject import Subject
+from memfit.report.forecast import Forecast
+from memfit.report.plan import Plan, Threshold
+from memfit.report.progress import progress
+from memfit.runtime.budget import Budget, available_bytes
+from memfit.sizes import format_size
+
+_NEGLIGIBLE = 0.01
+
+
+def answer(subject: Subject, budget: Budget | None, other_bytes: int) -> Forecast:
+    with progress("Following the step as it is"):
+        plain = follow(subject)
+    with progress("Tracing the step"):
+        captured = Captured(subject)
+    with progress("Finding the least budget"):
+        min_bytes = captured.min_bytes() + other_bytes
+    budget_bytes = _in_bytes(budget, subject, plain, captured, other_bytes)
+    room = Room(budget_bytes, subject.target.capacity_bytes, plain, other_bytes)
+    with progress("Finding the frontier"):
+        fits_unfitted, fits, plan = _verdict(room, captured)
+    with progress("Finding the largest batch"):
+        largest = _largest_batches(subject, room, captured, fits_unfitted, fits)
+    notes = (*_notes(subject, room, fits_unfitted), *plain.notes, *_of_use(plan.notes))
+    plan = dataclasses.replace(
+        plan, budget_bytes=plan.budget_bytes + other_bytes, notes=tuple(dict.fromkeys(notes))
+    )
+    return Forecast(
+        **vars(plan),
+        device=subject.target.name,
+        capacity_bytes=subject.target.capacity_bytes,
+        is_estimate=subject.target.is_cuda or subject.shards is not None,
+        min_bytes=min_bytes,
+        fits=fits,
+        fits_unfitted=fits_unfitted,
+        batch=subject.rows,
+        largest_unfitted_batch=largest[0],
+        largest_batch=largest[1],
+        _plain=plain.timeline,
+    )
+
+
+def _in_bytes(
+    budget: Budget | None, subject: Subject, plain: Lives, captured: Captured, other_bytes: int
+) -> int | None:
+    if budget is None or budget.nbytes is not None:
+        return budget and budget.nbytes
+    if budget.ratio is not None:
+        lowest = min(captured.floor_bytes, plain.peak_bytes)
+        return other_bytes + lowest + round(budget.ratio * (plain.peak_bytes - lowest))
+    if not subject.target.is_cuda:
+        return available_bytes(CPU, other_bytes)
+    if subject.target.capacity_bytes is None:
+        raise ValueError('The budget "auto" needs a device of known size. Name a GPU, or its size.')
+    return None
+
+
+def _verdict(room: Room, captured: Captured) -> tuple[bool | None, bool | None, Plan]:
+    """Whether it fits as it is, whether it fits at all, and the plan to show."""
+    limit_bytes, plain = room.limit_bytes, room.plain
+    if limit_bytes is None or (plain.peak_bytes <= limit_bytes and room.serves_plain(plain.graph)):
+        fits = None if limit_bytes is None else True
+        plan = captured.plan(captured.fixed_bytes + captured.problem.unfitted_bytes)
+        budget_bytes = limit_bytes or plain.peak_bytes
+        plan = dataclasses.replace(plan, budget_bytes=budget_bytes, peak_bytes=plain.peak_bytes)
+        return fits, fits, _from_plain(plan, plain)
+    if served_bytes := captured.budget_in(room):
+        return False, True, _from_plain(captured.plan(served_bytes), plain)
+    plan = _from_plain(captured.plan(captured.floor_bytes), plain)
+    if plan.peak_bytes >= plain.peak_bytes:
+        nothing = {"overhead": 0.0, "least_overhead": 0.0, "recomputed": (), "split": ()}
+        plan = dataclasses.replace(plan, peak_bytes=plain.peak_bytes, **nothing)  # type: ignore[arg-type]
+    return False, False, dataclasses.replace(plan, budget_bytes=limit_bytes)
+
+
+def _from_plain(plan: Plan, plain: Lives) -> Plan:
+    """The captured graph's own order can peak above the plain step, which then stands for it."""
+    lower = [point for point in plan.frontier if point.peak_bytes < plain.peak_bytes]
+    frontier = (Threshold(plain.peak_bytes, 0.0), *lower)
+    return dataclasses.replace(plan, unfitted_bytes=plain.peak_bytes, frontier=frontier)
+
+
+def _largest_batches(
+    subject: Subject, room: Room, captured: Captured, fits_unfitted: bool | None, fits: bool | None
+) -> tuple[int | None, int | None]:
+    if fits is None or (scaling := Scaling.of(subject, room)) is None:
+        return None, None
+    plain_rows = scaling.largest_plain(bool(fits_unfitted))
+    return plain_rows, scaling.largest_fitted(captured, plain_rows, fits)
+
+
+def _notes(subject: Subject, room: Room, fits_unfitted: bool | None) -> Iterator[str]:
+    if subject.target.is_cuda:
+        yield "an estimate: CUDA's kernels and allocator are modelled, and nothing ran on a GPU"
+    if fits_unfitted is False and room.plain.peak_bytes <= (room.limit_bytes or 0):
+        expandable = dataclasses.replace(room, expandable_segments=True)
+        remedy = "; PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True would make it fit"
+        yield "as it is, the step runs out through fragmentation" + remedy * (
+            expandable.serves_plain(room.plain.graph)
+        )
+    if room.other_bytes > _NEGLIGIBLE * room.plain.peak_bytes:
+        yield (
+            f"{format_size(room.other_bytes)} of other tensors are alive; the peaks leave them "
+            "out, and the verdicts and min_bytes allow for them"
+        )
+    if subject.modules and not any(module.training for module in subject.all_modules):
+        yield "the model is in eval mode, and so has no dropout; call model.train() first"
+
+
+def _of_use(notes: tuple[str, ...]) -> Iterator[str]:
+    """Nothing is ever measured here, which needs no saying."""
+    return (note for note in notes if "could not be measured" not in note)

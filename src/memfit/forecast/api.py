@@ -1,0 +1,153 @@
+"""`plan`."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from memfit._torch.capture import unwrapped
+from memfit._torch.version import warn_if_untested
+from memfit.forecast.answer import answer
+from memfit.forecast.doubles import CPU, Doubles, optimizer_over, restored, tensors_in
+from memfit.forecast.shards import Shards
+from memfit.forecast.subject import Subject
+from memfit.forecast.targets import Target, target_of
+from memfit.report.forecast import Forecast
+from memfit.runtime import census
+from memfit.runtime.api import fitted_of
+from memfit.runtime.budget import parse_budget
+from memfit.runtime.fitted import FittedForward
+from memfit.runtime.optimizers import as_optimizers, find_optimizers, holds_any
+from memfit.runtime.reach import modules_behind
+
+
+def plan(
+    model: Callable[..., Any],
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    budget: int | float | str | None = None,
+    device: str | torch.device | None = None,
+    shards: int = 1,
+) -> Forecast:
+    """Says what a training step on `model(*args, **kwargs)` needs, as it is and with `fit`.
+
+    The step runs on fake tensors, so the model and the batch may be on the meta device. The model,
+    the optimizer and the random state are left as they were.
+
+    Args:
+        model: A module, or a function that returns the loss.
+        optimizer: One or several, whose state and step count too. None looks for them.
+        budget: As for `fit`. None asks for no verdict, unless `device` has a size.
+        device: "cpu", "cuda", a GPU such as "H100", or a GPU's size such as "24GiB". By default
+            that of the model; for a meta model, this machine's GPU or else the CPU.
+        shards: The number of ranks under FSDP2. The answer is for one, and `args` is its batch.
+    """
+    _check_arguments(model, args, kwargs, shards)
+    warn_if_untested()
+    batch = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {})
+    limit = None if budget is None else parse_budget(budget)
+    fitted = fitted_of(model)
+    model = (
+        unwrapped(model) if isinstance(model, nn.Module) else fitted.function if fitted else model
+    )
+    modules = list(map(unwrapped, modules_behind(model, *batch[0], *batch[1].values())))
+    parameters = _parameters_of(modules)
+    optimizers = _optimizers_for(optimizer, parameters)
+    own = [*parameters, *(it for module in modules for it in module.buffers()), *tensors_in(batch)]
+    home = next((it.device for it in own if it.device != CPU), CPU)
+    target = target_of(_default_device(home) if device is None else device)
+    is_at_home = not home.type == "meta" and target == target_of(_default_device(home))
+    other_bytes = _other_bytes(home, own, optimizers) if is_at_home and shards == 1 else 0
+    with _as_subject(model, modules, batch, optimizers, target, shards, home) as subject:
+        return answer(subject, limit, other_bytes)
+
+
+def _check_arguments(model: object, args: object, kwargs: object, shards: object) -> None:
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"plan() takes a module or a function, not {model!r}.")
+    if not isinstance(args, tuple | list | torch.Tensor) or not isinstance(kwargs, Mapping | None):
+        raise TypeError(
+            "plan() takes the model's arguments as a tuple and its keywords as a dict, as in "
+            "plan(model, (x,)) or plan(model, kwargs=batch)."
+        )
+    if isinstance(shards, bool) or not isinstance(shards, int) or shards < 1:
+        raise ValueError(f"shards= is a number of ranks, 1 or more, and not {shards!r}.")
+
+
+def _parameters_of(modules: Sequence[nn.Module]) -> list[torch.Tensor]:
+    parameters: list[torch.Tensor] = [it for module in modules for it in module.parameters()]
+    if any(map(nn.parameter.is_lazy, parameters)):
+        raise ValueError("The model has lazy parameters, of no size yet. Call it once first.")
+    return parameters
+
+
+def _optimizers_for(given: Any, parameters: Sequence[torch.Tensor]) -> list[Optimizer]:
+    if given is None:
+        return find_optimizers(parameters) if parameters else []
+    optimizers = as_optimizers(given)
+    if parameters and not all(holds_any(it, parameters) for it in optimizers):
+        raise ValueError(
+            "An optimizer holds none of this model's parameters. Pass the one that trains it."
+        )
+    return optimizers
+
+
+def _default_device(home: torch.device) -> str:
+    if home.type == "meta":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    return str(home)
+
+
+def _other_bytes(
+    device: torch.device, own: Sequence[torch.Tensor], optimizers: Sequence[Optimizer]
+) -> int:
+    """What else is alive on the model's device, which a budget has to hold too."""
+    gradients = [it.grad for it in own if it.is_leaf]
+    states = [list(optimizer.state.values()) for optimizer in optimizers]
+    gc.collect()
+    counted = tensors_in([own, gradients, states])
+    return max(
+        census.live_bytes(device) - sum(it.nbytes for it in counted if it.device == device), 0
+    )
+
+
+@contextlib.contextmanager
+def _as_subject(
+    model: Callable[..., Any],
+    modules: Sequence[nn.Module],
+    batch: tuple[Any, Any],
+    optimizers: Sequence[Optimizer],
+    target: Target,
+    ranks: int,
+    home: torch.device,
+) -> Iterator[Subject]:
+    every = [child for module in modules for child in module.modules()]
+    with contextlib.ExitStack() as stack:
+        for context in (restored(every), torch.enable_grad(), target.kernels(), *_on_cpu(home)):
+            stack.enter_context(context)
+        for module in every:
+            if isinstance(fitted := fitted_of(module), FittedForward):
+                vars(module)["forward"] = fitted.function
+        doubles = Doubles()
+        doubles.move_into(every)
+        shards = Shards(ranks, modules, doubles) if ranks > 1 else None
+
+        def double_of(parameter: torch.Tensor) -> torch.Tensor:
+            return shards.shard_of(doubles.of(parameter)) if shards else doubles.of(parameter)
+
+        twins = [optimizer_over(it, double_of, target.is_cuda) for it in optimizers]
+        yield Subject(model, modules, *doubles.of_batch(batch), twins, doubles, target, shards)
+
+
+def _on_cpu(home: torch.device) -> Iterator[contextlib.AbstractContextManager[Any]]:
+    """The doubles are on the CPU, so the caller's settings for another device move there."""
+    if torch.get_default_device() != CPU:
+        yield CPU
+    if home.type == "cuda" and torch.is_autocast_enabled("cuda"):
+        yield torch.autocast("cpu", torch.get_autocast_dtype("cuda"))

@@ -1,0 +1,80 @@
+"""Really computes the few small integer tensors that a model's code branches on.
+
+Transformers builds an attention mask for fake position ids, where for real ones it finds that the
+causal kernel will do. That changes the kernel, and with it the memory.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from memfit._torch import capture, modes, tensors
+from memfit.compiler import kernels
+from memfit.compiler.ir import leaves
+from memfit.compiler.tally import Tally
+from memfit.forecast.doubles import CPU, is_whole_numbers
+
+_LEAST_ELEMENTS = 4096
+
+
+class Known:
+    """No tensor that it makes has more than twice as many elements as the batch has tokens."""
+
+    def __init__(self, batch: Sequence[torch.Tensor]) -> None:
+        self.watcher = modes.Watcher(self._dispatch)
+        self.peak_bytes = 0
+        self._most_elements = max([_LEAST_ELEMENTS, *(2 * _tokens(it) for it in batch)])
+        self._tally = Tally(CPU, lambda op, values: 0)
+        self._own: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._stale: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        """Written by a fake operator, which has left the old contents."""
+
+    def _dispatch(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if capture.is_compiling() or not tensors.is_operator(target):
+            return target(*args, **kwargs)
+        inputs = list(leaves(torch.Tensor, (args, kwargs)))
+        written = list(leaves(torch.Tensor, tensors.written_arguments(target, args, kwargs)))
+        may_compute = (
+            all(map(self._is_known, inputs))
+            and all(it.untyped_storage() in self._own for it in written)
+            and _is_repeatable(target)
+        )
+        if not may_compute:
+            self._stale.update(it.untyped_storage() for it in written if self._is_known(it))
+            return target(*args, **kwargs)
+        try:
+            fake = target(*args, **kwargs)
+        except modes.NEEDS_DATA:
+            return self._computed(target, args, kwargs)
+        results = list(leaves(torch.Tensor, fake))
+        is_free = bool(written) or tensors.is_view(target)
+        if results and all(is_whole_numbers(it) and it.is_cpu for it in results):
+            is_small = is_free or all(it.numel() <= self._most_elements for it in results)
+            return self._computed(target, args, kwargs) if is_small else fake
+        return fake
+
+    def _is_known(self, tensor: torch.Tensor) -> bool:
+        is_real = tensors.is_plain(tensor) and not tensors.is_fake(tensor) and tensor.is_cpu
+        return is_real and is_whole_numbers(tensor) and tensor.untyped_storage() not in self._stale
+
+    def _computed(self, target: Any, args: Any, kwargs: Any) -> Any:
+        with modes.without_modes():
+            result = target(*args, **kwargs)
+        for tensor in () if tensors.is_view(target) else leaves(torch.Tensor, result):
+            self._own.add(tensor.untyped_storage())
+            self._tally.count(tensor, tensor.untyped_storage().nbytes())
+        self.peak_bytes = max(self.peak_bytes, self._tally.live_bytes)
+        return result
+
+
+def _tokens(tensor: torch.Tensor) -> int:
+    return tensor.numel() if is_whole_numbers(tensor) else tensor.shape[:2].numel()
+
+
+def _is_repeatable(target: Any) -> bool:
+    """Whether running it has no effect, and gives values that mean something."""
+    tags = (torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view)
+    is_own = target.namespace == "aten" and not kernels.is_blank(target)
+    return is_own and not any(tag in target.tags for tag in tags)

@@ -1,0 +1,71 @@
+"""Whether a step fits: within the budget, and in what a GPU's allocator can give."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from memfit.allocator.model import LARGE_SEGMENT, Allocator, Settings
+from memfit.allocator.schedules import serves
+from memfit.compiler.ir import requested_bytes
+from memfit.forecast.doubles import CPU
+from memfit.forecast.lives import Lives
+from memfit.planner.graph import Graph
+from memfit.runtime.step_graph import OPTIMIZER
+from memfit.timeline.log import Category
+
+_KEPT_FROM_PYTORCH = 0.02
+"""Of the capacity: kernels, NCCL and the driver take memory that is not the allocator's."""
+
+
+@dataclass(frozen=True)
+class Room:
+    budget_bytes: int | None
+    capacity_bytes: int | None
+    plain: Lives
+    """Tells what is there before and after each step."""
+    other_bytes: int = 0
+    expandable_segments: bool = False
+
+    @property
+    def limit_bytes(self) -> int | None:
+        """The most that this step's tensors may hold."""
+        limits = [it for it in (self.budget_bytes, self._usable_bytes) if it is not None]
+        return min(limits) - self.other_bytes if limits else None
+
+    @property
+    def _usable_bytes(self) -> int | None:
+        return self.capacity_bytes and int(self.capacity_bytes * (1 - _KEPT_FROM_PYTORCH))
+
+    def serves_plain(self, graph: Graph) -> bool:
+        return self._serves(graph, range(len(graph.operators)), is_allowed_for=False)
+
+    def serves_fitted(self, graph: Graph, order: Sequence[int]) -> bool:
+        return self._serves(_with_optimizer_in_pieces(graph), order, is_allowed_for=True)
+
+    def _serves(self, graph: Graph, order: Sequence[int], is_allowed_for: bool) -> bool:
+        """`is_allowed_for`: the graph's sizes allow for the allocator's rounding."""
+        if self._usable_bytes is None:
+            return True
+        allocator = Allocator(
+            Settings(self._usable_bytes - self.other_bytes, self.expandable_segments)
+        )
+        state_bytes = 0
+        for life in self.plain.storages:
+            if life.category is Category.OPTIMIZER_STATE:
+                state_bytes += life.nbytes
+            elif life.is_resident and life.nbytes and not allocator.allocate(life.nbytes):
+                return False
+        requested = functools.partial(requested_bytes, device=CPU) if is_allowed_for else int
+        return serves(allocator, graph, order, state_bytes, requested)
+
+
+def _with_optimizer_in_pieces(graph: Graph) -> Graph:
+    """Its temporaries are many tensors, which need no single block."""
+    *others, last = graph.operators
+    assert last.name == OPTIMIZER
+    sizes = (LARGE_SEGMENT,) * (last.workspace_bytes // LARGE_SEGMENT)
+    pieces = tuple(range(len(graph.storage_bytes), len(graph.storage_bytes) + len(sizes)))
+    rest_bytes = last.workspace_bytes % LARGE_SEGMENT
+    last = dataclasses.replace(last, outputs=pieces, workspace_bytes=rest_bytes)
+    return Graph(graph.storage_bytes + sizes, (*others, last))

@@ -1,0 +1,197 @@
+"""The largest batch, from graphs whose sizes are scaled instead of traced again.
+
+One more plain step is followed, at a batch that is a prime and divides no size of the first. So
+what that prime divides grows with the batch, and the rest does not.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from memfit.compiler.ir import allocated_bytes, requested_bytes
+from memfit.compiler.slicing.loop import Loop
+from memfit.compiler.slicing.rewrite import slice_sizes
+from memfit.errors import CannotPlanError
+from memfit.forecast.captured import Captured
+from memfit.forecast.doubles import CPU
+from memfit.forecast.eager import follow
+from memfit.forecast.lives import Lives
+from memfit.forecast.room import Room
+from memfit.forecast.subject import Subject
+from memfit.planner.frontier import Frontier
+from memfit.planner.graph import Graph, Operator
+from memfit.planner.pareto import measured
+from memfit.planner.tables import tables_of
+from memfit.runtime import step_graph
+from memfit.runtime.trace import GraphCall
+from memfit.timeline.log import Category
+
+_MOST_ROWS = 2**24
+_BEYOND_PLAIN = 8
+"""The leanest schedule is sought at this many times the largest plain batch."""
+
+
+@dataclass(frozen=True)
+class _Scalable:
+    graph: Graph
+    rows: int
+    growing: Collection[int]
+    """Storages."""
+    fixed_workspace: Callable[[int], int]
+    """Bytes, by operator."""
+    resized: Callable[[int, Fraction], int]
+
+    def at(self, rows: int) -> Graph:
+        factor, graph = Fraction(rows, self.rows), self.graph
+        sizes = (
+            self.resized(nbytes, factor) if storage in self.growing else nbytes
+            for storage, nbytes in enumerate(graph.storage_bytes)
+        )
+        operators = (self._operator(k, op, factor) for k, op in enumerate(graph.operators))
+        return Graph(tuple(sizes), tuple(operators))
+
+    def _operator(self, index: int, op: Operator, factor: Fraction) -> Operator:
+        if not op.workspace_bytes or not any(
+            it in self.growing for it in (*op.inputs, *op.outputs)
+        ):
+            return op
+        fixed_bytes = min(self.fixed_workspace(index), op.workspace_bytes)
+        nbytes = fixed_bytes + self.resized(op.workspace_bytes - fixed_bytes, factor)
+        return dataclasses.replace(op, workspace_bytes=nbytes)
+
+
+class Scaling:
+    def __init__(self, rows: int, prime: int, marked: Lives, room: Room) -> None:
+        self._rows, self._prime, self._marked, self._room = rows, prime, marked, room
+        inputs = (it for it in marked.storages if it.is_resident and it.category is Category.INPUT)
+        self._row_bytes = sum(it.nbytes // prime for it in inputs if not it.nbytes % prime)
+
+    @classmethod
+    def of(cls, subject: Subject, room: Room) -> "Scaling | None":
+        """None if the model has no batch, or takes no other."""
+        if subject.rows is None:
+            return None
+        prime = _prime_dividing_none({life.nbytes for life in room.plain.storages} - {0})
+        try:
+            return cls(subject.rows, prime, follow(subject.with_rows(prime)), room)
+        except CannotPlanError:
+            return None
+
+    def largest_plain(self, fits_now: bool) -> int:
+        graph, prime = self._marked.graph, self._prime
+        growing = {k for k, nbytes in enumerate(graph.storage_bytes) if not nbytes % prime}
+        scalable = _Scalable(graph, prime, growing, lambda _: 0, _times)
+        order = np.arange(len(graph.operators))
+        fixed_bytes = self._marked.peak_bytes - _peak_bytes(graph, order)
+        fixed_bytes += (self._rows - prime) * self._row_bytes
+        return self._largest(scalable, order, fixed_bytes, self._room.serves_plain, fits_now)
+
+    def largest_fitted(self, captured: Captured, plain_rows: int, fits_now: bool) -> int:
+        limit_bytes = self._room.limit_bytes or 0
+        if not fits_now and limit_bytes < captured.fixed_bytes + captured.scenario.optimizer_bytes:
+            return plain_rows
+        scalable = self._scalable(_finest(captured))
+        large = scalable.at(_BEYOND_PLAIN * max(plain_rows, self._rows))
+        order = Frontier(large).leanest().order
+
+        def serves(graph: Graph) -> bool:
+            return self._room.serves_fitted(graph, order)
+
+        rows = self._largest(scalable, np.array(order), captured.fixed_bytes, serves, fits_now)
+        return max(rows, plain_rows)
+
+    def _largest(
+        self,
+        scalable: _Scalable,
+        order: np.ndarray,
+        fixed_bytes: int,
+        serves: Callable[[Graph], bool],
+        fits_now: bool,
+    ) -> int:
+        """It agrees with the verdict on the batch that was traced."""
+        room_bytes = (self._room.limit_bytes or 0) - fixed_bytes
+
+        def is_within(rows: int) -> bool:
+            input_bytes = (rows - self._rows) * self._row_bytes
+            return _peak_bytes(scalable.at(rows), order) + input_bytes <= room_bytes
+
+        low, high = (self._rows, 2 * self._rows) if fits_now else (0, self._rows)
+        while fits_now and high < _MOST_ROWS and is_within(high):
+            high *= 4
+        highest = _last(is_within, low, high)
+        if highest == low or serves(scalable.at(highest)):
+            return highest
+        return _last(lambda rows: serves(scalable.at(rows)), low, highest)
+
+    def _scalable(self, step: step_graph.StepGraph) -> _Scalable:
+        """The captured graph has other storages than the plain step, but of the same sizes."""
+        sizes = {life.nbytes for life in self._marked.storages}
+        rows_sizes = (it // self._prime * self._rows for it in sizes if not it % self._prime)
+        fixed_sizes = _as_counted(it for it in sizes if it % self._prime) - _as_counted(rows_sizes)
+        graph, last = step.graph, len(step.graph.operators) - 1
+        gradients = _with_overwritten(graph, graph.operators[last].inputs)
+        growing = {
+            storage
+            for storage, nbytes in enumerate(graph.storage_bytes)
+            if nbytes not in fixed_sizes and storage not in gradients
+        }
+        loops = {k: op.target for k, op in step.loops.items() if isinstance(op.target, Loop)}
+
+        def fixed_workspace(index: int) -> int:
+            return loops[index].sums_bytes(lambda value: value.nbytes) if index in loops else 0
+
+        return _Scalable(graph, self._rows, growing, fixed_workspace, _times_as_counted)
+
+
+def _finest(captured: Captured) -> step_graph.StepGraph:
+    """With the smallest slices that `fit` tries."""
+    trace, whole = captured.trace, captured.problem.step
+    sizes = slice_sizes(call.joint for call in trace.calls if isinstance(call, GraphCall))
+    if not sizes:
+        return whole
+    slicing = step_graph.Slicing(sizes[-1], whole.tangents)
+    return step_graph.build(trace, captured.scenario, None, captured.pilot.costs, False, 0, slicing)
+
+
+def _with_overwritten(graph: Graph, storages: Sequence[int]) -> set[int]:
+    """With all that may be written over them or under them, since those are of one size."""
+    pairs = [(op.outputs[0], it) for op in graph.operators for it in op.overwrites]
+    found, count = set(storages), -1
+    while count < len(found):
+        count = len(found)
+        for pair in reversed(pairs):
+            found.update(() if found.isdisjoint(pair) else pair)
+    return found
+
+
+def _times(nbytes: int, factor: Fraction) -> int:
+    return nbytes * factor.numerator // factor.denominator
+
+
+def _times_as_counted(nbytes: int, factor: Fraction) -> int:
+    return allocated_bytes(_times(requested_bytes(nbytes, CPU), factor), CPU)
+
+
+def _as_counted(sizes: Iterable[int]) -> set[int]:
+    return {allocated_bytes(nbytes, CPU) for nbytes in sizes}
+
+
+def _peak_bytes(graph: Graph, order: np.ndarray) -> int:
+    return measured(tables_of(graph), order).peak_bytes
+
+
+def _last(holds: Callable[[int], bool], low: int, high: int) -> int:
+    """By bisection. It is taken to hold at `low`, and not at `high`."""
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low
+
+
+def _prime_dividing_none(sizes: Collection[int]) -> int:
+    primes = (n for n in itertools.count(3) if all(n % k for k in range(2, n)))
+    return next(prime for prime in primes if all(size % prime for size in sizes))

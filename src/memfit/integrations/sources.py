@@ -1,0 +1,205 @@
+"""A model without weights, its batch and its optimizer, from what `memfit plan` is given."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from memfit.errors import UsageError
+from memfit.forecast.doubles import tensors_in, with_tensors
+from memfit.forecast.subject import first_line
+from memfit.integrations import configs
+
+_OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
+    "adamw": optim.AdamW,
+    "adamw-fused": optim.AdamW,
+    "adam": optim.Adam,
+    "adafactor": optim.Adafactor,
+    "sgd": optim.SGD,
+    "sgd-momentum": functools.partial(optim.SGD, momentum=0.9),
+}
+_FUNCTION = re.compile(r"(.+):([A-Za-z_][\w.]*)")
+_FORMS = (
+    "Return (model, batch), where the batch is a tensor, a tuple of arguments or a dict of "
+    "keywords. An optimizer may follow."
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The command's options. None is not given."""
+
+    batch: int | None
+    seq: int | None
+    dtype: str | None
+    optimizer: str | None
+    lora: int | None
+
+
+@dataclass
+class Job:
+    model: nn.Module
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    optimizers: list[optim.Optimizer] = field(default_factory=list)
+    description: str = ""
+    notes: list[str] = field(default_factory=list)
+
+
+def build(source: str, recipe: Recipe) -> Job:
+    dtype = getattr(torch, recipe.dtype) if recipe.dtype else None
+    if (named := _FUNCTION.fullmatch(source)) and not Path(source).exists():
+        job = _from_function(*named.groups(), recipe)
+        job.model.to(dtype)
+    else:
+        _require("transformers", "A Hugging Face model")
+        job = Job(configs.model_of(source, dtype))
+        job.notes += configs.notes_on(job.model)
+    if not (job.args or job.kwargs):
+        job.kwargs = configs.batch_for(job.model, recipe.batch or 1, recipe.seq)
+    if dtype:
+        job.args, job.kwargs = with_tensors(
+            lambda it: it.to(dtype) if it.is_floating_point() else it, (job.args, job.kwargs)
+        )
+    facts = _facts(job)
+    if recipe.lora:
+        job.model = _with_lora(job.model, recipe.lora)
+        facts.append(f"LoRA of rank {recipe.lora}")
+    if recipe.optimizer or recipe.lora or not job.optimizers:
+        job.optimizers = _optimizers(recipe.optimizer or "adamw", job.model.train())
+    facts += [recipe.optimizer or type(it).__name__ for it in job.optimizers]
+    job.description = ", ".join(facts)
+    return job
+
+
+def _require(package: str, purpose: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise UsageError(
+            f"{purpose} needs the {package} package, which is in memfit's extra `plan`. "
+            f"Run: pip install {package}"
+        )
+
+
+def _facts(job: Job) -> list[str]:
+    parameters = list(job.model.parameters())
+    count = sum(parameter.numel() for parameter in parameters)
+    size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+    shapes = ["x".join(map(str, it.shape)) for it in tensors_in((job.args, job.kwargs)) if it.dim()]
+    return [
+        f"{type(job.model).__name__} with {size} parameters",
+        *(str(it.dtype).removeprefix("torch.") for it in parameters[:1]),
+        *(f"batch {shape}" for shape in shapes[:1]),
+    ]
+
+
+def _optimizers(name: str, model: nn.Module) -> list[optim.Optimizer]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if name == "none" or not trained:
+        return []
+    return [_OPTIMIZERS[name](trained, **({"fused": True} if name.endswith("fused") else {}))]
+
+
+def _with_lora(model: Any, rank: int) -> nn.Module:
+    _require("peft", "--lora")
+    import peft
+
+    try:
+        with torch.device("meta"):
+            return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
+    except ValueError as error:
+        raise UsageError(
+            f"PEFT cannot add LoRA to this model ({first_line(error)}). Leave --lora out, or add "
+            "the adapters in a function of your own and give that as module:function."
+        ) from error
+
+
+def _from_function(module: str, name: str, recipe: Recipe) -> Job:
+    function = _imported(module, name)
+    takes = inspect.signature(function).parameters
+    sizes = {"batch": recipe.batch, "seq": recipe.seq}
+    given = {key: size for key, size in sizes.items() if size is not None}
+    try:
+        made = _without_weights(function, {key: given[key] for key in given if key in takes})
+    except Exception as error:
+        raise UsageError(
+            f"{name}() failed ({first_line(error)}). It is called with no arguments but `batch` "
+            "and `seq`, where it has those and --batch or --seq is given."
+        ) from error
+    job = _as_job(made, name)
+    if unused := [key for key in given if key not in takes and (job.args or job.kwargs)]:
+        raise UsageError(
+            f"{name}() makes its own batch, and has no parameter `{unused[0]}`. Add one, or leave "
+            f"--{unused[0]} out."
+        )
+    return job
+
+
+def _imported(module: str, name: str) -> Callable[..., Any]:
+    try:
+        found: Any = _module(module)
+    except Exception as error:
+        raise UsageError(
+            f"Cannot import {module} ({first_line(error)}). Give a module on Python's path, or a "
+            f"file, as in train.py:{name}."
+        ) from error
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if not callable(found) or isinstance(found, nn.Module):
+        raise UsageError(f"{module} has no function {name}. Name one that builds the model.")
+    return found
+
+
+def _module(name: str) -> ModuleType:
+    """As for `python -m` or `python file.py`, its neighbours can be imported."""
+    is_file = name.endswith(".py")
+    if is_file and not Path(name).is_file():
+        raise FileNotFoundError("there is no such file")
+    sys.path.insert(0, str(Path(name).resolve().parent if is_file else Path.cwd()))
+    importlib.invalidate_caches()
+    return importlib.import_module(Path(name).stem if is_file else name)
+
+
+def _without_weights(function: Callable[..., Any], sizes: Mapping[str, int]) -> Any:
+    """Some code reads values as it builds, and then only its parameters can go to meta."""
+    with contextlib.suppress(RuntimeError, TypeError), torch.device("meta"):
+        return function(**sizes)
+    with _parameters_on_meta():
+        return function(**sizes)
+
+
+@contextlib.contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    def moved(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        is_there = parameter.is_meta
+        return None if is_there else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(moved):
+        yield
+
+
+def _as_job(made: Any, name: str) -> Job:
+    model, *rest = made if isinstance(made, tuple | list) and made else (made,)
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"{name}() gave a {type(model).__name__} for the model. {_FORMS}")
+    job = Job(model)
+    for part in rest:
+        if isinstance(part, optim.Optimizer):
+            job.optimizers.append(part)
+        elif isinstance(part, Mapping):
+            job.kwargs |= part
+        else:
+            job.args += tuple(part) if isinstance(part, tuple | list) else (part,)
+    if not (job.args or job.kwargs or hasattr(model, "main_input_name")):
+        raise UsageError(f"{name}() gave no batch. {_FORMS}")
+    return job

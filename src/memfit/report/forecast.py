@@ -1,0 +1,166 @@
+"""What `memfit.plan` says of a step that has not run."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from memfit.report.moments import highest_in_columns, traffic_edges
+from memfit.report.plan import Plan, Threshold
+from memfit.report.summary import Json
+from memfit.report.terminal import clipped, printable, uncoloured, wrapped
+from memfit.report.text import category_bars, chart
+from memfit.report.timeline_svg import timelines_svg
+from memfit.sizes import format_size
+from memfit.timeline.log import Category
+from memfit.timeline.owners import by_category
+from memfit.timeline.timeline import Timeline
+
+_COLUMNS, _POINTS, _MODULES = 68, 6, 4
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Forecast(Plan):
+    """Comes from `memfit.plan`. `peak_bytes` is `unfitted_bytes`, unless a budget needs less.
+
+    Where nothing fits, `peak_bytes` and `overhead` are those of the lowest peak.
+    """
+
+    device: str
+    capacity_bytes: int | None
+    is_estimate: bool
+    """For a GPU or for shards, which are modelled."""
+    min_bytes: int
+    """A budget that `fit` accepts, also with accumulated gradients and outputs that are kept."""
+    fits: bool | None
+    """As it is or with `fit`. None without a budget or a device's size, as are the next three."""
+    fits_unfitted: bool | None
+    largest_batch: int | None
+    largest_unfitted_batch: int | None
+    batch: int | None
+    _plain: Timeline = field(compare=False)
+
+    @property
+    def at_peak(self) -> dict[str, int]:
+        """Bytes by category, which sum to `unfitted_bytes`."""
+        alive = self._plain.alive_at(self._plain.peak_tick)
+        return {category.key: nbytes for category, nbytes in by_category(alive).items()}
+
+    @property
+    def timeline(self) -> dict[str, list[int]]:
+        """Bytes by category through the unfitted step, at the fullest moment of each column."""
+        plain, rows = self._plain, self._plain.allocations
+        start = max(int(rows["is_older"].sum()) - 1, 0)
+        live_bytes = plain.live_bytes[start:]
+        ticks = start + highest_in_columns(live_bytes, traffic_edges(live_bytes), _COLUMNS)
+        curves = ((it.key, plain.curve(rows[rows["category"] == it])) for it in Category)
+        return {key: curve[ticks].tolist() for key, curve in curves}
+
+    def summary(self) -> Json:
+        """What `memfit plan --json` prints."""
+        is_fitted = bool(self.fits and not self.fits_unfitted)
+        same = "min_bytes device capacity_bytes is_estimate fits_unfitted fits batch"
+        same += " largest_unfitted_batch largest_batch at_peak"
+        return {
+            "peak_bytes": self.unfitted_bytes,
+            **{name: getattr(self, name) for name in same.split()},
+            "budget_bytes": None if self.fits is None else self.budget_bytes,
+            "fitted_bytes": self.peak_bytes if is_fitted else None,
+            "overhead": self.overhead if self.fits else None,
+            "recomputed": [row._asdict() for row in self.recomputed if is_fitted],
+            "split": [row._asdict() for row in self.split if is_fitted],
+            "frontier": [point._asdict() for point in self.frontier],
+            "timeline": self.timeline,
+            "notes": list(self.notes),
+        }
+
+    def __repr__(self) -> str:
+        return uncoloured(describe_forecast(self.summary()))
+
+    def _repr_html_(self) -> str:
+        from memfit.report.notebook import picture_html
+
+        timeline = picture_html(timelines_svg([("As it is", self._plain)]), "")
+        return timeline + super()._repr_html_()
+
+
+def describe_forecast(summary: Json) -> str:
+    heights = np.sum(list(summary["timeline"].values()), axis=0).tolist()
+    sketch = {"live_bytes": heights, "step_ends": [], "ooms": []}
+    lines = [
+        *wrapped(_title(summary)),
+        *_answers(summary),
+        *("", "The step as it is", *chart(sketch, summary["peak_bytes"])),
+        *("", "At its peak", *category_bars(summary["at_peak"])),
+        *_frontier([Threshold(**point) for point in summary["frontier"]]),
+        *_changes(summary),
+        *[""] * bool(summary["notes"]),
+        *(line for note in summary["notes"] for line in wrapped(f"Note: {note}.")),
+    ]
+    return printable(lines)
+
+
+def _title(summary: Json) -> str:
+    place = summary["device"]
+    if summary["capacity_bytes"]:
+        place += f" ({format_size(summary['capacity_bytes'])})"
+    start = f"{summary['step']}, on" if "step" in summary else "One training step on"
+    return f"{start} {place}" + ": an estimate" * summary["is_estimate"]
+
+
+def _answers(summary: Json) -> Iterator[str]:
+    peak, lowest = format_size(summary["peak_bytes"]), Threshold(**summary["frontier"][-1])
+    rows = {"As it is": f"peak {peak}", "With memfit": f"down to {_point(lowest)}"}
+    if len(summary["frontier"]) == 1:
+        rows["With memfit"] = "no lower, since activations do not make the peak"
+    if summary["fits"] is not None:
+        rows = {"Budget": format_size(summary["budget_bytes"])} | rows
+        rows["As it is"] = f"{_verdict(summary['fits_unfitted'])}: {rows['As it is']}"
+        if summary["fitted_bytes"]:
+            chosen = Threshold(summary["fitted_bytes"], summary["overhead"])
+            rows["With memfit"] = f"peak {_point(chosen)}"
+        rows["With memfit"] = f"{_verdict(summary['fits'])}: {rows['With memfit']}"
+    if summary["largest_batch"] is not None:
+        rows["Largest batch"] = (
+            f"about {summary['largest_unfitted_batch']} as it is, "
+            f"and {summary['largest_batch']} with memfit"
+            if summary["largest_batch"]
+            else "none, not even one row"
+        )
+    rows["min_bytes"] = f"{format_size(summary['min_bytes'])}, which also allows for accumulating"
+    yield from (f"  {name:<15}{text}" for name, text in rows.items())
+    if summary["fits"] is False:
+        yield from wrapped(_advice(summary["at_peak"]), "  ", "  ")
+
+
+def _advice(at_peak: Mapping[str, int]) -> str:
+    state_bytes = sum(at_peak[key] for key in ("parameter", "optimizer_state", "gradient"))
+    if 2 * state_bytes > sum(at_peak.values()):
+        return "Try more shards, LoRA, lower precision, or a fused or smaller optimizer."
+    return "Try a smaller batch, shorter sequences, or lower precision."
+
+
+def _verdict(fits: bool) -> str:
+    return "fits" if fits else "does not fit"
+
+
+def _point(point: Threshold) -> str:
+    return f"{format_size(point.peak_bytes)} at {point.overhead:+.1%} time"
+
+
+def _frontier(points: list[Threshold]) -> Iterator[str]:
+    """A few points, at even distances in memory."""
+    levels = np.linspace(points[0].peak_bytes, points[-1].peak_bytes, _POINTS).round()
+    shown = dict.fromkeys(next(it for it in points if it.peak_bytes <= level) for level in levels)
+    if len(shown) > 1:
+        yield from ("", "Peak against extra time")
+        yield from (f"{format_size(it.peak_bytes):>12}  {it.overhead:+.1%}" for it in shown)
+
+
+def _changes(summary: Json) -> Iterator[str]:
+    for key, title in (("split", "Split into slices"), ("recomputed", "Recomputed")):
+        rows = summary[key]
+        yield from ("", title) if rows else ()
+        for row in rows[:_MODULES]:
+            yield f"{row['overhead']:>+12.1%}  {clipped(row['module'], 66, from_left=True)}"
+        yield from [f"{'':14}{len(rows) - _MODULES} more"] * (len(rows) > _MODULES)
