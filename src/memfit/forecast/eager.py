@@ -111,7 +111,8 @@ class _Run:
             transit.end_forward()
             transit.start_backward()
         self._category = Category.AUTOGRAD_DETAIL
-        loss.backward()
+        with torch.no_grad():  # Grad mode is then on only while something is recomputed.
+            loss.backward()
         if transit:
             transit.end_backward()
         for leaf, _ in self._leaves.values():

@@ -44,10 +44,9 @@ class Known:
         if not may_compute:
             self._stale.update(it.untyped_storage() for it in written if self._is_known(it))
             return target(*args, **kwargs)
-        try:
-            fake = target(*args, **kwargs)
-        except modes.NEEDS_DATA:
+        if _needs_values(target, inputs):
             return self._computed(target, args, kwargs)
+        fake = target(*args, **kwargs)
         results = list(leaves(torch.Tensor, fake))
         is_free = bool(written) or tensors.is_view(target)
         if results and all(is_whole_numbers(it) and it.is_cpu for it in results):
@@ -71,6 +70,13 @@ class Known:
 
 def _tokens(tensor: torch.Tensor) -> int:
     return tensor.numel() if is_whole_numbers(tensor) else tensor.shape[:2].numel()
+
+
+def _needs_values(target: Any, inputs: Sequence[torch.Tensor]) -> bool:
+    if target is torch.ops.aten.index.Tensor:
+        return any(index.dtype is torch.bool for index in inputs[1:])
+    tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+    return any(tag in target.tags for tag in tags)
 
 
 def _is_repeatable(target: Any) -> bool:

@@ -3,10 +3,11 @@
 The CPU's figures are measured. CUDA's are read from PyTorch's source.
 """
 
+import math
 from collections.abc import Sequence
 
 from memfit._torch.as_cuda import kind_of
-from memfit._torch.tensors import name_of
+from memfit._torch.tensors import convolution_kernel, name_of
 from memfit.compiler import estimates
 from memfit.compiler.costs import Cost, Costs
 from memfit.compiler.ir import Layout, Op, Value, allocated_bytes
@@ -40,7 +41,7 @@ def unseen_bytes(op: Op, values: Sequence[Value]) -> int:
 
 def _on_cpu(name: str, op: Op, inputs: list[Layout], outputs: list[Layout]) -> int:
     if name in ("convolution", "convolution_backward"):
-        return _one_dnn_bytes(name, op, inputs, outputs)
+        return _convolution_bytes(name, op, inputs, outputs)
     if name in ("native_batch_norm_backward", "mse_loss"):
         return inputs[0].dense_bytes
     if name == "upsample_nearest2d":
@@ -48,10 +49,15 @@ def _on_cpu(name: str, op: Op, inputs: list[Layout], outputs: list[Layout]) -> i
     return inputs[0].numel * (name == "_safe_softmax")
 
 
-def _one_dnn_bytes(name: str, op: Op, inputs: list[Layout], outputs: list[Layout]) -> int:
-    """Images with channels first are copied into blocks of channels, and back."""
+def _convolution_bytes(name: str, op: Op, inputs: list[Layout], outputs: list[Layout]) -> int:
+    """oneDNN copies images into blocks of channels, and back. Other kernels unfold them."""
     is_backward = name.endswith("backward")
     result, image, weight = inputs[:3] if is_backward else (outputs[0], *inputs[:2])
+    settings = op.args[3 + is_backward : 9 + is_backward]
+    if "Mkldnn" not in str(convolution_kernel(image.shape, weight.shape, image.dtype, settings)):
+        taps = math.prod(weight.shape[2:])
+        unfolded = image.shape[0] * weight.shape[1] * math.prod(result.shape[2:])
+        return unfolded * taps * image.dtype.itemsize * (taps > 1)
     if _is_channels_last(image, name):
         return weight.dense_bytes
     image_bytes = _blocked_bytes(image) * (image.shape[1] > _PICTURE_CHANNELS)
