@@ -78,6 +78,15 @@ def convolution_kernel(
         )
 
 
+def grouped_product(target: Any, args: Any) -> torch.Tensor | None:
+    """The blank result of a grouped product, whose fake form takes only bfloat16."""
+    if name_of(target) != "_grouped_mm" or args[0].dtype is torch.bfloat16:
+        return None
+    left, right, offsets = (*args, None)[:3]
+    groups = [len(left if offsets is None else offsets)] * (left.dim() == right.dim())
+    return left.new_empty((*groups, left.shape[-2], right.shape[-1]))
+
+
 def is_operator(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 

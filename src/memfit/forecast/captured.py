@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from memfit._torch import capture
+from memfit._torch import capture, modes
 from memfit.compiler.costs import Costs
 from memfit.compiler.ir import allocated_bytes
 from memfit.forecast.doubles import CPU, restored
@@ -107,14 +107,14 @@ class Captured:
 def _rehearse(subject: Subject, pilot: Pilot) -> tuple[Rehearsal, int]:
     """Also gives the bytes of the real tensors, which pass the observer by."""
     errors: list[Exception] = []
-    known, model = Known(subject.inputs), subject.model
+    known, model = Known(subject.inputs, _call), subject.model
     function = model.forward if isinstance(model, nn.Module) else model
     # With a backend of its own, no graph for another device is ever found in Dynamo's cache.
     compiled = capture.compile_with(lambda graph, inputs: region.backend(graph, inputs))
 
     def run(args: Any, kwargs: Any) -> Any:
         try:
-            with known.watcher:
+            with modes.Watcher(known.dispatch):
                 return compiled(function, args, kwargs)
         except Exception as error:
             errors.append(error)
@@ -128,6 +128,10 @@ def _rehearse(subject: Subject, pilot: Pilot) -> tuple[Rehearsal, int]:
     if not complete:
         raise cannot_follow(errors[0]) from errors[0]
     return max(complete, key=lambda it: (len(it.trace.calls), it.lean_bytes)), known.peak_bytes
+
+
+def _call(target: Any, args: Any, kwargs: Any) -> Any:
+    return target(*args, **kwargs)
 
 
 def _mark_as_counted(shards: Sequence[torch.Tensor], subject: Subject) -> None:

@@ -50,14 +50,12 @@ def follow(subject: Subject) -> Lives:
 
 
 def _follow(subject: Subject, guesser: _Guesser) -> Lives:
-    run = _Run(subject)
+    run = _Run(subject, Known(subject.inputs, guesser.dispatch))
     try:
         with (
             restored(subject.all_modules),
             quiet(),
             subject.doubles.mode,
-            modes.Watcher(guesser.dispatch),
-            Known(subject.inputs).watcher,
             modes.Watcher(run.dispatch),
         ):
             run.passes()
@@ -83,9 +81,9 @@ def quiet() -> Iterator[None]:
 
 
 class _Run:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, known: Known) -> None:
         self.notes: dict[str, None] = {}
-        self._subject, self._category = subject, Category.ACTIVATION
+        self._subject, self._known, self._category = subject, known, Category.ACTIVATION
         self._lives: list[Life] = []
         self._alive: dict[int, Life] = {}
         self._workspaces: list[int] = []
@@ -168,12 +166,15 @@ class _Run:
             leaf.grad = gradient
 
     def dispatch(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.prim.device.default:  # Most calls, by far.
+            return target(*args)
         inputs = list(leaves(torch.Tensor, (args, kwargs)))
         for tensor in inputs:
             if tensors.is_plain(tensor) and not tensors.is_fake(tensor):
                 self._note_leaf(tensor)
                 self._count(tensor, Category.INPUT, BEFORE)
-        result = target(*args, **kwargs)
+        if (result := tensors.grouped_product(target, args)) is None:
+            result = self._known.dispatch(target, args, kwargs)
         if not tensors.is_operator(target) or tensors.touches_no_data(target):
             return result
         if not all(map(tensors.is_plain, (*inputs, *leaves(torch.Tensor, result)))):

@@ -22,8 +22,8 @@ _LEAST_ELEMENTS = 4096
 class Known:
     """No tensor that it makes has more than twice as many elements as the batch has tokens."""
 
-    def __init__(self, batch: Sequence[torch.Tensor]) -> None:
-        self.watcher = modes.Watcher(self._dispatch)
+    def __init__(self, batch: Sequence[torch.Tensor], on_fakes: modes.Handler) -> None:
+        self._on_fakes = on_fakes
         self.peak_bytes = 0
         self._most_elements = max([_LEAST_ELEMENTS, *(2 * _tokens(it) for it in batch)])
         self._tally = Tally(CPU, lambda op, values: 0)
@@ -31,9 +31,9 @@ class Known:
         self._stale: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         """Written by a fake operator, which has left the old contents."""
 
-    def _dispatch(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if capture.is_compiling() or not tensors.is_operator(target):
-            return target(*args, **kwargs)
+    def dispatch(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if not tensors.is_operator(target) or target.namespace == "prim" or capture.is_compiling():
+            return self._on_fakes(target, args, kwargs)
         inputs = list(leaves(torch.Tensor, (args, kwargs)))
         written = list(leaves(torch.Tensor, tensors.written_arguments(target, args, kwargs)))
         may_compute = (
@@ -43,20 +43,23 @@ class Known:
         )
         if not may_compute:
             self._stale.update(it.untyped_storage() for it in written if self._is_known(it))
-            return target(*args, **kwargs)
-        if _needs_values(target, inputs):
+            return self._on_fakes(target, args, kwargs)
+        if written or _needs_values(target, inputs):
             return self._computed(target, args, kwargs)
-        fake = target(*args, **kwargs)
+        fake = self._on_fakes(target, args, kwargs)
         results = list(leaves(torch.Tensor, fake))
-        is_free = bool(written) or tensors.is_view(target)
-        if results and all(is_whole_numbers(it) and it.is_cpu for it in results):
+        is_free = tensors.is_view(target)
+        is_mask = target is torch.ops.aten.ones.default
+        if results and all((is_mask or is_whole_numbers(it)) and it.is_cpu for it in results):
             is_small = is_free or all(it.numel() <= self._most_elements for it in results)
             return self._computed(target, args, kwargs) if is_small else fake
         return fake
 
     def _is_known(self, tensor: torch.Tensor) -> bool:
         is_real = tensors.is_plain(tensor) and not tensors.is_fake(tensor) and tensor.is_cpu
-        return is_real and is_whole_numbers(tensor) and tensor.untyped_storage() not in self._stale
+        if not is_real or tensor.untyped_storage() in self._stale:
+            return False
+        return is_whole_numbers(tensor) or tensor.untyped_storage() in self._own
 
     def _computed(self, target: Any, args: Any, kwargs: Any) -> Any:
         with modes.without_modes():
