@@ -7,7 +7,7 @@ the causal one or hides nothing.
 """
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ from memfit._torch.modes import without_modes
 
 _MAKER = "masking_utils.py"
 _WIDEST_GROUPED_HEAD = 256
+_BAND_ELEMENTS, _LEAST_BAND_ROWS = 2**16, 8
+_POINTWISE = frozenset("abs add and_ eq expand ge gt invert le lt ne or_ sub to".split())  # noqa: SIM905
 
 Sizes = Mapping[Any, int] | None
 """A value for each symbol. None stands for those that the graph was traced with."""
@@ -33,12 +35,15 @@ class DroppedMask:
         """Other sizes may give another mask, as a sliding window does."""
         try:
             with without_modes(), torch.no_grad():
-                mask = _evaluated(self.steps, sizes)
-                rows, columns = map(torch.arange, mask.shape[-2:])
-                wanted = columns <= rows[:, None] if self.is_causal else torch.tensor(True)
-                return torch.equal(mask, wanted.expand_as(mask))
+                return all(self._matches(*band) for band in _bands(self.steps, sizes))
         except RuntimeError:  # The host is out of memory, or the steps need the device.
             return False
+
+    def _matches(self, band: torch.Tensor, rows: range, width: int) -> bool:
+        if not self.is_causal:
+            return bool(band.all())
+        wanted = torch.arange(width) <= torch.arange(rows.start, rows.stop)[:, None]
+        return torch.equal(*torch.broadcast_tensors(band, wanted))
 
 
 def with_eager_attention(module: fx.GraphModule) -> tuple[fx.GraphModule, list[DroppedMask]]:
@@ -101,9 +106,53 @@ def _dropped(mask: Any) -> DroppedMask | None:
     return next((guess for guess in guesses if guess.holds(None)), None)
 
 
-def _evaluated(steps: Sequence[fx.Node], sizes: Sizes) -> torch.Tensor:
-    """On the host, so that it takes nothing from a GPU."""
-    results: dict[fx.Node, Any] = {}
+def _bands(steps: Sequence[fx.Node], sizes: Sizes) -> Iterator[tuple[torch.Tensor, range, int]]:
+    """The mask, some rows at a time, since at long lengths all of it takes gigabytes."""
+    shape = [_number(size, sizes) for size in _example(steps[-1]).shape]
+    height, width = shape[-2:]
+    last = _pointwise_end(steps)
+    before = _evaluated([node for node in steps if node not in last], sizes, {})
+    count = max(_BAND_ELEMENTS // (shape[0] * width), _LEAST_BAND_ROWS) if last else height
+    for start in range(0, height, count):
+        rows = range(start, min(start + count, height))
+        given = {node: _rows_of(before[node], rows, height) for node in before}
+        for node in last:
+            if node.target == "expand":
+                given[node] = given[node.args[0]]  # type: ignore[index]
+            else:
+                _evaluated([node], sizes, given)
+        yield given[steps[-1]], rows, width
+
+
+def _pointwise_end(steps: Sequence[fx.Node]) -> list[fx.Node]:
+    """The steps as large as the mask that each row can take by itself, and that only such read."""
+    shape = _example(steps[-1]).shape[-2:]
+    found: list[fx.Node] = []
+    for node in reversed(steps):
+        name, own = (
+            getattr(node.target, "__name__", node.target),
+            getattr(_example(node), "shape", ()),
+        )
+        if name in _POINTWISE and _is_same(own[-2:], shape):
+            found += [node] * all(user in found for user in node.users if user in steps)
+    return found[::-1]
+
+
+def _rows_of(value: Any, rows: range, height: int) -> Any:
+    has_rows = isinstance(value, torch.Tensor) and value.dim() > 1 and value.shape[-2] == height
+    return value[..., rows.start : rows.stop, :] if has_rows else value
+
+
+def _number(size: Any, sizes: Sizes) -> int:
+    if not isinstance(size, torch.SymInt):
+        return size
+    return int(size.node.hint if sizes is None else size.node.expr.subs(sizes))
+
+
+def _evaluated(
+    steps: Sequence[fx.Node], sizes: Sizes, results: dict[fx.Node, Any]
+) -> dict[fx.Node, Any]:
+    """Adds to `results`. On the host, so that it takes nothing from a GPU."""
 
     def concrete(argument: Any) -> Any:
         if isinstance(argument, torch.device):
@@ -112,14 +161,14 @@ def _evaluated(steps: Sequence[fx.Node], sizes: Sizes) -> torch.Tensor:
 
     for node in steps:
         if isinstance(size := _example(node), torch.SymInt):
-            results[node] = int(size.node.hint if sizes is None else size.node.expr.subs(sizes))
+            results[node] = _number(size, sizes)
             continue
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), concrete)
         if isinstance(node.target, str):
             results[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
         else:
             results[node] = node.target(*args, **kwargs)
-    return results[steps[-1]]
+    return results
 
 
 def _unmask(node: fx.Node, is_causal: bool) -> None:

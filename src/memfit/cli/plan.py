@@ -11,6 +11,7 @@ from memfit.cli.files import bad_input, emit
 from memfit.cli.options import AsJson, budget_in
 from memfit.report.progress import progress
 
+_MANY_MODULES = 200
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 OptimizerName = enum.StrEnum(
     "OptimizerName", ["adamw", "adamw-fused", "adam", "adafactor", "sgd", "sgd-momentum", "none"]
@@ -71,16 +72,19 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Say whether a training step will fit, with no weights fetched. Exits with 1 if it will not."""
-    with bad_input(), contextlib.redirect_stdout(sys.stderr):
+    with bad_input(), contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
         limit = None if budget is None else budget_in(budget)
         with progress("Building the model, without weights"):
             import memfit
             from memfit.forecast.targets import target_of
+            from memfit.forecast.warm import planner_warming
             from memfit.integrations.sources import Recipe, build
             from memfit.report.forecast import describe_forecast
 
             target_of(device or "cpu")
             job = build(model, Recipe(batch, seq, dtype, optimizer, lora))
+        if sum(1 for _ in job.model.modules()) > _MANY_MODULES:
+            stack.enter_context(planner_warming())
         forecast = memfit.plan(
             job.model,
             job.args,

@@ -178,6 +178,8 @@ def _family_bytes(name: str, op: Op, inputs: list[Layout], outputs: list[Layout]
             widest = max(widest, 4)
         converted = sum(it.numel * widest for it in operands if it.dtype.itemsize != widest)
         partial_sums = dense(outputs) * 2 * torch.get_num_threads() * (name in ("sum", "mean"))
+        # oneDNN brings a strided gradient and its result into the input's layout.
+        converted += 2 * unpacked * (name == "gelu_backward" and on_cpu)
         return converted + min(partial_sums, dense(inputs))
     if name in PRODUCTS:
         strided = dense([it for it in inputs if not is_matrix(it)])
@@ -265,6 +267,10 @@ def _convolution_bytes(op: Op, inputs: list[Layout], outputs: list[Layout], is_h
     unfolded = kernel * wide.shape[1] * math.prod(narrow.shape[2:]) * 4
     batch = image.shape[0]
     weights = blocked(weight, (0, 1) if groups == 1 else (0,))
+    if is_backward and groups > 1 and not image.is_contiguous:
+        # With channels last, each group's weights may be padded to whole blocks both ways.
+        group = weight._replace(shape=(weight.shape[0] // groups, *weight.shape[1:]))
+        weights = max(weights, groups * blocked(group, (0, 1)) // 2)
     image_gradient = is_backward and op.args[10][0]
     images = blocked(image)
     if image_gradient and max(op.args[4]) > 1:

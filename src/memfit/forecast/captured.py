@@ -9,6 +9,7 @@ from torch import nn
 from memfit._torch import capture, modes
 from memfit.compiler.costs import Costs
 from memfit.compiler.ir import allocated_bytes
+from memfit.compiler.kernels import is_foreign
 from memfit.forecast.doubles import CPU, restored
 from memfit.forecast.eager import GUESSED, quiet
 from memfit.forecast.known import Known
@@ -25,7 +26,7 @@ from memfit.runtime.problem import Route
 from memfit.runtime.refusal import _GUESSED, _REHEARSED
 from memfit.runtime.rehearsal import Rehearsal, rehearse
 from memfit.runtime.scheduler import Scheduler
-from memfit.runtime.trace import GraphCall
+from memfit.runtime.trace import GraphCall, Trace
 
 _STEP = 0.01
 """By how much a budget is lowered when the allocator does not serve its plan."""
@@ -55,9 +56,7 @@ class Captured:
         )
         self.scenario = self.pilot.scenarios(self.trace, self.ground)[-1]
         self.problem = self.pilot.scheduler.problem(self.trace, self.scenario, 0)
-        [first, *others] = self.trace.calls
-        is_whole = isinstance(first, GraphCall) and not others
-        self._lean_bytes = None if is_whole else self._rehearsal.lean_bytes
+        self._lean_bytes = None if _is_known_at_once(self.trace) else self._rehearsal.lean_bytes
 
     @property
     def fixed_bytes(self) -> int:
@@ -72,7 +71,8 @@ class Captured:
     def min_bytes(self) -> int:
         """As `BudgetError` gives it: also for a loop that accumulates, and keeps its outputs."""
         floor = self.pilot.cautious_floor(self.trace, self.ground, 0, self._lean_bytes)
-        margin = _GUESSED if self._rehearsal.has_guessed else _REHEARSED
+        is_unsure = self._rehearsal.has_guessed or _has_custom_operators(self.trace)
+        margin = _GUESSED if is_unsure else _REHEARSED
         own_bytes = floor.peak_bytes - floor.base_bytes - floor.gradient_bytes
         own_bytes = max(own_bytes - self.scenario.optimizer_bytes, 0)
         return max(budget_for(floor, self.ground), self.floor_bytes) + int(margin * own_bytes)
@@ -102,6 +102,18 @@ class Captured:
             self.trace, self.scenario, self.ground, budget_bytes, None, self._lean_bytes, notes
         )
         return describe(self.pilot, latest, self._subject.modules)
+
+
+def _is_known_at_once(trace: Trace) -> bool:
+    """Otherwise `fit` runs the first forward pass without a plan."""
+    is_one_graph = len(trace.calls) == 1 and isinstance(trace.calls[0], GraphCall)
+    return is_one_graph and not _has_custom_operators(trace)
+
+
+def _has_custom_operators(trace: Trace) -> bool:
+    """Only a real run shows their workspace."""
+    joints = {call.joint for call in trace.calls if isinstance(call, GraphCall)}
+    return any(is_foreign(op.target) for it in joints for op in (*it.forward, *it.full_backward))
 
 
 def _rehearse(subject: Subject, pilot: Pilot) -> tuple[Rehearsal, int]:

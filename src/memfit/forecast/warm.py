@@ -1,0 +1,40 @@
+"""Has Numba compile the planner in another process, while this one traces a large model.
+
+That takes a quarter of a minute, once after each installation. Later it is found on disk.
+"""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator
+
+_LINKS = 8
+
+
+@contextlib.contextmanager
+def planner_warming() -> Iterator[None]:
+    quiet = subprocess.DEVNULL
+    command = [sys.executable, "-P", "-m", __name__]
+    with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def _search_a_chain() -> None:
+    from memfit.planner.graph import Graph, Operator
+    from memfit.planner.search import search
+    from memfit.planner.tables import tables_of
+
+    forward = [Operator("forward", (k - 1,) * bool(k), (k,), 1.0) for k in range(_LINKS)]
+    backward = [
+        Operator("backward", (_LINKS + k - 1, _LINKS - k - 1), (_LINKS + k,), 1.0)
+        for k in range(_LINKS)
+    ]
+    graph = Graph((1024,) * 2 * _LINKS, (*forward, *backward))
+    search(graph, tables_of(graph))
+
+
+if __name__ == "__main__":
+    _search_a_chain()
