@@ -189,7 +189,7 @@ def _family_bytes(name: str, op: Op, inputs: list[Layout], outputs: list[Layout]
         statistics = 4 * sum(it.dense_bytes for it in every if it.dense_bytes * 8 <= largest)
         statistics += 8 * math.prod(every[0].shape[:2]) * ("group_norm" in name)
         rows = _per_thread(16 * max(size for it in every for size in (1, *it.shape[1:])))
-        sorted_copy = 3 * dense(inputs) * (not on_cpu and "embedding" in name)
+        sorted_copy = 3 * dense(inputs) * (not on_cpu and name == "embedding_dense_backward")
         return unpacked * 2 + statistics + rows + sorted_copy + 2 * dense(outputs) * is_half
     if name == "native_batch_norm_backward":
         return (

@@ -32,7 +32,7 @@ def answer(subject: Subject, budget: Budget | None, other_bytes: int) -> Forecas
         fits_unfitted, fits, plan = _verdict(room, captured)
     with progress("Finding the largest batch"):
         largest = _largest_batches(subject, room, captured, fits_unfitted, fits)
-    notes = (*_notes(subject, room, fits_unfitted), *plain.notes, *_of_use(plan.notes))
+    notes = (*_notes(subject, room, fits_unfitted, plan), *plain.notes, *_of_use(plan.notes))
     plan = dataclasses.replace(
         plan, budget_bytes=plan.budget_bytes + other_bytes, notes=tuple(dict.fromkeys(notes))
     )
@@ -100,7 +100,7 @@ def _largest_batches(
     return plain_rows, scaling.largest_fitted(captured, plain_rows, fits)
 
 
-def _notes(subject: Subject, room: Room, fits_unfitted: bool | None) -> Iterator[str]:
+def _notes(subject: Subject, room: Room, fits_unfitted: bool | None, plan: Plan) -> Iterator[str]:
     if subject.target.is_cuda:
         yield "an estimate: CUDA's kernels and allocator are modelled, and nothing ran on a GPU"
     if fits_unfitted is False and room.plain.peak_bytes <= (room.limit_bytes or 0):
@@ -109,6 +109,8 @@ def _notes(subject: Subject, room: Room, fits_unfitted: bool | None) -> Iterator
         yield "as it is, the step runs out through fragmentation" + remedy * (
             expandable.serves_plain(room.plain.graph)
         )
+    if plan.budget_bytes < (limit_bytes := room.limit_bytes or 0):
+        yield f"the budget is lowered from {format_size(limit_bytes)}, to allow for fragmentation"
     if room.other_bytes > _NEGLIGIBLE * room.plain.peak_bytes:
         yield (
             f"{format_size(room.other_bytes)} of other tensors are alive; the peaks leave them "

@@ -31,6 +31,8 @@ from memfit.runtime.trace import GraphCall
 from memfit.timeline.log import Category
 
 _MOST_ROWS = 2**24
+_MOST_ERROR = 0.2
+"""In scaling back to the batch that was given. One of 1 needs fewer copies than any other."""
 _BEYOND_PLAIN = 8
 """The leanest schedule is sought at this many times the largest plain batch."""
 
@@ -69,26 +71,29 @@ class Scaling:
         self._rows, self._prime, self._marked, self._room = rows, prime, marked, room
         inputs = (it for it in marked.storages if it.is_resident and it.category is Category.INPUT)
         self._row_bytes = sum(it.nbytes // prime for it in inputs if not it.nbytes % prime)
+        graph = marked.graph
+        growing = {k for k, nbytes in enumerate(graph.storage_bytes) if not nbytes % prime}
+        self._plain = _Scalable(graph, prime, growing, lambda _: 0, _times)
+        self._order = np.arange(len(graph.operators))
+        self._resident_bytes = marked.peak_bytes - _peak_bytes(graph, self._order)
+        self._resident_bytes += (rows - prime) * self._row_bytes
 
     @classmethod
     def of(cls, subject: Subject, room: Room) -> "Scaling | None":
-        """None if the model has no batch, or takes no other."""
-        if subject.rows is None:
+        """None if the model takes no other batch, or if its memory does not scale with one."""
+        if (rows := subject.rows) is None:
             return None
         prime = _prime_dividing_none({life.nbytes for life in room.plain.storages} - {0})
         try:
-            return cls(subject.rows, prime, follow(subject.with_rows(prime)), room)
+            it = cls(rows, prime, follow(subject.with_rows(prime)), room)
         except CannotPlanError:
             return None
+        scaled_bytes = it._resident_bytes + _peak_bytes(it._plain.at(rows), it._order)
+        return it if abs(scaled_bytes / room.plain.peak_bytes - 1) <= _MOST_ERROR else None
 
     def largest_plain(self, fits_now: bool) -> int:
-        graph, prime = self._marked.graph, self._prime
-        growing = {k for k, nbytes in enumerate(graph.storage_bytes) if not nbytes % prime}
-        scalable = _Scalable(graph, prime, growing, lambda _: 0, _times)
-        order = np.arange(len(graph.operators))
-        fixed_bytes = self._marked.peak_bytes - _peak_bytes(graph, order)
-        fixed_bytes += (self._rows - prime) * self._row_bytes
-        return self._largest(scalable, order, fixed_bytes, self._room.serves_plain, fits_now)
+        serves = self._room.serves_plain
+        return self._largest(self._plain, self._order, self._resident_bytes, serves, fits_now)
 
     def largest_fitted(self, captured: Captured, plain_rows: int, fits_now: bool) -> int:
         limit_bytes = self._room.limit_bytes or 0

@@ -8,6 +8,11 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+from memfit.planner.graph import Graph, Operator
+from memfit.planner.pareto import Found
+from memfit.planner.search import search
+from memfit.planner.tables import tables_of
+
 _LINKS = 8
 
 
@@ -22,19 +27,15 @@ def planner_warming() -> Iterator[None]:
             process.kill()
 
 
-def _search_a_chain() -> None:
-    from memfit.planner.graph import Graph, Operator
-    from memfit.planner.search import search
-    from memfit.planner.tables import tables_of
-
+def search_a_chain() -> list[Found]:
     forward = [Operator("forward", (k - 1,) * bool(k), (k,), 1.0) for k in range(_LINKS)]
     backward = [
         Operator("backward", (_LINKS + k - 1, _LINKS - k - 1), (_LINKS + k,), 1.0)
         for k in range(_LINKS)
     ]
     graph = Graph((1024,) * 2 * _LINKS, (*forward, *backward))
-    search(graph, tables_of(graph))
+    return search(graph, tables_of(graph))
 
 
 if __name__ == "__main__":
-    _search_a_chain()
+    search_a_chain()

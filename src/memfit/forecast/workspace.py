@@ -34,9 +34,10 @@ def likely_bytes(op: Op, values: Sequence[Value]) -> int:
 
 
 def unseen_bytes(op: Op, values: Sequence[Value]) -> int:
-    """What a real kernel's last output holds beyond its fake one."""
-    is_forward = not name_of(op.target).endswith("backward")
-    return estimates.unseen_saved_bytes(op, values) * 3 // 4 * is_forward
+    """An RNN layer's last output is a reserve for its backward pass, and empty if it is fake."""
+    if name_of(op.target) != "mkldnn_rnn_layer":
+        return 0
+    return 15 * values[op.writes[0]].nbytes + 4 * op.refs[0].layout.dense_bytes
 
 
 def _on_cpu(name: str, op: Op, inputs: list[Layout], outputs: list[Layout]) -> int:

@@ -112,14 +112,15 @@ def _answers(summary: Json) -> Iterator[str]:
     peak, lowest = format_size(summary["peak_bytes"]), Threshold(**summary["frontier"][-1])
     rows = {"As it is": f"peak {peak}", "With memfit": f"down to {_point(lowest)}"}
     if len(summary["frontier"]) == 1:
-        rows["With memfit"] = "no lower, since activations do not make the peak"
+        rows["With memfit"] = "no lower peak"
     if summary["fits"] is not None:
         rows = {"Budget": format_size(summary["budget_bytes"])} | rows
         rows["As it is"] = f"{_verdict(summary['fits_unfitted'])}: {rows['As it is']}"
         if summary["fitted_bytes"]:
             chosen = Threshold(summary["fitted_bytes"], summary["overhead"])
             rows["With memfit"] = f"peak {_point(chosen)}"
-        rows["With memfit"] = f"{_verdict(summary['fits'])}: {rows['With memfit']}"
+        verdict = "not needed" if summary["fits_unfitted"] else _verdict(summary["fits"])
+        rows["With memfit"] = f"{verdict}: {rows['With memfit']}"
     if summary["largest_batch"] is not None:
         rows["Largest batch"] = (
             f"about {summary['largest_unfitted_batch']} as it is, "
@@ -127,7 +128,9 @@ def _answers(summary: Json) -> Iterator[str]:
             if summary["largest_batch"]
             else "none, not even one row"
         )
-    rows["min_bytes"] = f"{format_size(summary['min_bytes'])}, which also allows for accumulating"
+    rows["min_bytes"] = (
+        f"{format_size(summary['min_bytes'])}, with accumulation and kept outputs allowed for"
+    )
     yield from (f"  {name:<15}{text}" for name, text in rows.items())
     if summary["fits"] is False:
         yield from wrapped(_advice(summary["at_peak"]), "  ", "  ")
