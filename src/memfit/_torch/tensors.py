@@ -82,8 +82,8 @@ def grouped_product(target: Any, args: Any) -> torch.Tensor | None:
     """The blank result of a grouped product, whose fake form takes only bfloat16."""
     if name_of(target) != "_grouped_mm" or args[0].dtype is torch.bfloat16:
         return None
-    left, right, offsets = (*args, None)[:3]
-    groups = [len(left if offsets is None else offsets)] * (left.dim() == right.dim())
+    left, right = args[:2]
+    groups = [len(left if left.dim() == 3 else args[2])] if left.dim() == right.dim() else []
     return left.new_empty((*groups, left.shape[-2], right.shape[-1]))
 
 

@@ -71,7 +71,7 @@ def plan(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say whether a training step will fit, with no weights fetched. Exits with 1 if it will not."""
+    """Say whether a training step will fit, and fetch no weights. Exits with 1 if it will not."""
     with bad_input(), contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
         limit = None if budget is None else budget_in(budget)
         with progress("Building the model, without weights"):

@@ -54,8 +54,10 @@ def answer(subject: Subject, budget: Budget | None, other_bytes: int) -> Forecas
 def _in_bytes(
     budget: Budget | None, subject: Subject, plain: Lives, captured: Captured, other_bytes: int
 ) -> int | None:
-    if budget is None or budget.nbytes is not None:
-        return budget and budget.nbytes
+    if budget is None:
+        return None
+    if budget.nbytes is not None:
+        return budget.nbytes
     if budget.ratio is not None:
         lowest = min(captured.floor_bytes, plain.peak_bytes)
         return other_bytes + lowest + round(budget.ratio * (plain.peak_bytes - lowest))

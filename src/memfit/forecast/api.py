@@ -62,7 +62,7 @@ def plan(
     own = [*parameters, *(it for module in modules for it in module.buffers()), *tensors_in(batch)]
     home = next((it.device for it in own if it.device != CPU), CPU)
     target = target_of(_default_device(home) if device is None else device)
-    is_at_home = not home.type == "meta" and target == target_of(_default_device(home))
+    is_at_home = home.type != "meta" and target == target_of(_default_device(home))
     other_bytes = _other_bytes(home, own, optimizers) if is_at_home and shards == 1 else 0
     with _as_subject(model, modules, batch, optimizers, target, shards, home) as subject:
         return answer(subject, limit, other_bytes)
@@ -128,8 +128,8 @@ def _as_subject(
     home: torch.device,
 ) -> Iterator[Subject]:
     every = [child for module in modules for child in module.modules()]
-    with contextlib.ExitStack() as stack:
-        for context in (restored(every), torch.enable_grad(), target.kernels(), *_on_cpu(home)):
+    with restored(every), torch.enable_grad(), target.kernels(), contextlib.ExitStack() as stack:
+        for context in _on_cpu(home):
             stack.enter_context(context)
         for module in every:
             if isinstance(fitted := fitted_of(module), FittedForward):
@@ -142,7 +142,8 @@ def _as_subject(
             return shards.shard_of(doubles.of(parameter)) if shards else doubles.of(parameter)
 
         twins = [optimizer_over(it, double_of, target.is_cuda) for it in optimizers]
-        yield Subject(model, modules, *doubles.of_batch(batch), twins, doubles, target, shards)
+        args, kwargs = doubles.of_batch(batch)
+        yield Subject(model, modules, args, kwargs, twins, doubles, target, shards)
 
 
 def _on_cpu(home: torch.device) -> Iterator[contextlib.AbstractContextManager[Any]]:

@@ -96,7 +96,8 @@ class Doubles:
         held = {}
         for module in modules:
             own = (it for it in vars(module).values() if isinstance(it, list | dict))
-            for container in (vars(module), *own):
+            containers: list[Any] = [vars(module), *own]
+            for container in containers:
                 keys = container if isinstance(container, dict) else range(len(container))
                 for key in [key for key in keys if isinstance(container[key], torch.Tensor)]:
                     tensor = container[key]

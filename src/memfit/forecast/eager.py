@@ -156,7 +156,7 @@ class _Run:
         for index, terms in self._sums:
             # Outside a dispatch mode autograd adds in place to a gradient that nothing else holds.
             for life in [it for it in terms if it.died == index][:1]:
-                life.died -= 1
+                life.died = index - 1
         lives = [Life(**vars(life)) for life in self._lives]
         lives.append(Life(self._subject.target.library_bytes, Category.TEMPORARY, BEFORE))
         return Lives(lives, self._workspaces, self._subject.target.is_cuda, tuple(self.notes))

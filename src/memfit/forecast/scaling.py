@@ -6,7 +6,7 @@ what that prime divides grows with the batch, and the rest does not.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -14,11 +14,11 @@ import numpy as np
 
 from memfit.compiler.ir import allocated_bytes, requested_bytes
 from memfit.compiler.slicing.loop import Loop
-from memfit.compiler.slicing.rewrite import slice_sizes
 from memfit.errors import CannotPlanError
 from memfit.forecast.captured import Captured
 from memfit.forecast.doubles import CPU
 from memfit.forecast.eager import follow
+from memfit.forecast.growth import finely_sliced, workspace_of
 from memfit.forecast.lives import Lives
 from memfit.forecast.room import Room
 from memfit.forecast.subject import Subject
@@ -27,7 +27,6 @@ from memfit.planner.graph import Graph, Operator
 from memfit.planner.pareto import measured
 from memfit.planner.tables import tables_of
 from memfit.runtime import step_graph
-from memfit.runtime.trace import GraphCall
 from memfit.timeline.log import Category
 
 _MOST_ROWS = 2**24
@@ -41,10 +40,10 @@ _BEYOND_PLAIN = 8
 class _Scalable:
     graph: Graph
     rows: int
-    growing: Collection[int]
+    growing: set[int]
     """Storages."""
-    fixed_workspace: Callable[[int], int]
-    """Bytes, by operator."""
+    workspaces: Mapping[int, tuple[int, int]]
+    """Fixed and growing bytes, for the operators that have both."""
     resized: Callable[[int, Fraction], int]
 
     def at(self, rows: int) -> Graph:
@@ -57,12 +56,10 @@ class _Scalable:
         return Graph(tuple(sizes), tuple(operators))
 
     def _operator(self, index: int, op: Operator, factor: Fraction) -> Operator:
-        if not op.workspace_bytes or not any(
-            it in self.growing for it in (*op.inputs, *op.outputs)
-        ):
+        if not op.workspace_bytes or self.growing.isdisjoint((*op.inputs, *op.outputs)):
             return op
-        fixed_bytes = min(self.fixed_workspace(index), op.workspace_bytes)
-        nbytes = fixed_bytes + self.resized(op.workspace_bytes - fixed_bytes, factor)
+        fixed_bytes, growing_bytes = self.workspaces.get(index, (0, op.workspace_bytes))
+        nbytes = fixed_bytes + self.resized(growing_bytes, factor)
         return dataclasses.replace(op, workspace_bytes=nbytes)
 
 
@@ -73,7 +70,7 @@ class Scaling:
         self._row_bytes = sum(it.nbytes // prime for it in inputs if not it.nbytes % prime)
         graph = marked.graph
         growing = {k for k, nbytes in enumerate(graph.storage_bytes) if not nbytes % prime}
-        self._plain = _Scalable(graph, prime, growing, lambda _: 0, _times)
+        self._plain = _Scalable(graph, prime, growing, {}, _times)
         self._order = np.arange(len(graph.operators))
         self._resident_bytes = marked.peak_bytes - _peak_bytes(graph, self._order)
         self._resident_bytes += (rows - prime) * self._row_bytes
@@ -99,9 +96,9 @@ class Scaling:
         limit_bytes = self._room.limit_bytes or 0
         if not fits_now and limit_bytes < captured.fixed_bytes + captured.scenario.optimizer_bytes:
             return plain_rows
-        scalable = self._scalable(_finest(captured))
-        large = scalable.at(_BEYOND_PLAIN * max(plain_rows, self._rows))
-        order = Frontier(large).leanest().order
+        many_rows = _BEYOND_PLAIN * max(plain_rows, self._rows)
+        scalable = self._scalable(finely_sliced(captured, many_rows // self._rows))
+        order = Frontier(scalable.at(many_rows)).leanest().order
 
         def serves(graph: Graph) -> bool:
             return self._room.serves_fitted(graph, order)
@@ -145,21 +142,8 @@ class Scaling:
             if nbytes not in fixed_sizes and storage not in gradients
         }
         loops = {k: op.target for k, op in step.loops.items() if isinstance(op.target, Loop)}
-
-        def fixed_workspace(index: int) -> int:
-            return loops[index].sums_bytes(lambda value: value.nbytes) if index in loops else 0
-
-        return _Scalable(graph, self._rows, growing, fixed_workspace, _times_as_counted)
-
-
-def _finest(captured: Captured) -> step_graph.StepGraph:
-    """With the smallest slices that `fit` tries."""
-    trace, whole = captured.trace, captured.problem.step
-    sizes = slice_sizes(call.joint for call in trace.calls if isinstance(call, GraphCall))
-    if not sizes:
-        return whole
-    slicing = step_graph.Slicing(sizes[-1], whole.tangents)
-    return step_graph.build(trace, captured.scenario, None, captured.pilot.costs, False, 0, slicing)
+        workspaces = {index: workspace_of(loop) for index, loop in loops.items()}
+        return _Scalable(graph, self._rows, growing, workspaces, _times_as_counted)
 
 
 def _with_overwritten(graph: Graph, storages: Sequence[int]) -> set[int]:

@@ -60,7 +60,7 @@ class Job:
 def build(source: str, recipe: Recipe) -> Job:
     dtype = getattr(torch, recipe.dtype) if recipe.dtype else None
     if (named := _FUNCTION.fullmatch(source)) and not Path(source).exists():
-        job = _from_function(*named.groups(), recipe)
+        job = _from_function(named[1], named[2], recipe)
         job.model.to(dtype)
     else:
         _require("transformers", "A Hugging Face model")
@@ -180,7 +180,7 @@ def _without_weights(function: Callable[..., Any], sizes: Mapping[str, int]) -> 
 
 @contextlib.contextmanager
 def _parameters_on_meta() -> Iterator[None]:
-    def moved(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def moved(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         is_there = parameter.is_meta
         return None if is_there else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
