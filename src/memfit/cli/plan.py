@@ -9,6 +9,7 @@ import typer
 
 from memfit.cli.files import bad_input, emit
 from memfit.cli.options import AsJson, budget_in
+from memfit.collector import without_collector
 from memfit.report.progress import progress
 
 _MANY_MODULES = 200
@@ -74,7 +75,7 @@ def plan(
     """Say whether a training step will fit, and fetch no weights. Exits with 1 if it will not."""
     with bad_input(), contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
         limit = None if budget is None else budget_in(budget)
-        with progress("Building the model, without weights"):
+        with progress("Building the model, without weights"), without_collector():
             import memfit
             from memfit.forecast.targets import target_of
             from memfit.forecast.warm import planner_warming

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from memfit._torch.capture import unwrapped
 from memfit._torch.version import warn_if_untested
+from memfit.collector import without_collector
 from memfit.forecast.answer import answer
 from memfit.forecast.doubles import CPU, Doubles, optimizer_over, restored, tensors_in
 from memfit.forecast.shards import Shards
@@ -64,7 +65,9 @@ def plan(
     target = target_of(_default_device(home) if device is None else device)
     is_at_home = home.type != "meta" and target == target_of(_default_device(home))
     other_bytes = _other_bytes(home, own, optimizers) if is_at_home and shards == 1 else 0
-    with _as_subject(model, modules, batch, optimizers, target, shards, home) as subject:
+    doubled = _as_subject(model, modules, batch, optimizers, target, shards, home)
+    # Collections would take an eighth of the time, and free fake tensors at chance moments.
+    with without_collector(), doubled as subject:
         return answer(subject, limit, other_bytes)
 
 

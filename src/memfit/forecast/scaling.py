@@ -32,8 +32,10 @@ from memfit.timeline.log import Category
 _MOST_ROWS = 2**24
 _MOST_ERROR = 0.2
 """In scaling back to the batch that was given. One of 1 needs fewer copies than any other."""
-_BEYOND_PLAIN = 8
+_BEYOND_PLAIN = 64
 """The leanest schedule is sought at this many times the largest plain batch."""
+_SURE = 0.9
+"""Of the fitted batch, since `fit` takes faster slices where they hold up to a tenth more."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class Scaling:
         limit_bytes = self._room.limit_bytes or 0
         if not fits_now and limit_bytes < captured.fixed_bytes + captured.scenario.optimizer_bytes:
             return plain_rows
-        many_rows = _BEYOND_PLAIN * max(plain_rows, self._rows)
+        many_rows = max(_BEYOND_PLAIN * max(plain_rows, 1), 2 * self._rows)
         scalable = self._scalable(finely_sliced(captured, many_rows // self._rows))
         order = Frontier(scalable.at(many_rows)).leanest().order
 
@@ -104,7 +106,7 @@ class Scaling:
             return self._room.serves_fitted(graph, order)
 
         rows = self._largest(scalable, np.array(order), captured.fixed_bytes, serves, fits_now)
-        return max(rows, plain_rows)
+        return max(int(_SURE * rows), min(rows, self._rows if fits_now else 1), plain_rows)
 
     def _largest(
         self,
