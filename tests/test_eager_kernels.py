@@ -62,6 +62,14 @@ def test_a_sliding_window_comes_back_when_the_sequence_outgrows_it():
     Job(make, batch, steps=4).check(2**30)
 
 
+@pytest.mark.parametrize(("window", "has_mask"), [(599, True), (600, False)])
+def test_a_long_mask_is_checked_down_to_its_last_row(window, has_mask):
+    model = Language(transformers.MistralConfig(**SMALL, **HEADS, sliding_window=window))
+    tokens = torch.randint(50, (2, 600))
+    memfit.fit(model, "1GiB", optimizer=[])(tokens)
+    assert [it[1] for it in attention_calls(lambda: model(tokens))] == [has_mask]
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_dead_storage_is_reused(in_place):
     class Chain(nn.Linear):

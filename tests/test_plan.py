@@ -183,7 +183,7 @@ def test_a_budget_gets_the_cost_that_fit_finds_and_batches_that_really_fit():
         return memfit.plan_of(model)
 
     assert fitted(512).overhead == pytest.approx(plan.overhead, rel=0.25)
-    assert fitted(int(0.95 * plan.largest_batch)).overhead > plan.overhead
+    assert fitted(plan.largest_batch).overhead > plan.overhead
     with pytest.raises(memfit.BudgetError):
         fitted(int(1.5 * plan.largest_batch))
 
@@ -234,7 +234,7 @@ def test_the_model_its_optimizer_and_the_generators_are_left_as_they_were():
     assert "Native" not in nn.functional.dropout(scale * 1).grad_fn.name()
 
 
-def test_shards_peak_as_fsdp_does():
+def test_shards_peak_as_fsdp_does_and_fit_their_min_bytes():
     def make():
         return net(rows=256, width=256, depth=4)
 
@@ -249,6 +249,11 @@ def test_shards_peak_as_fsdp_does():
     try:
         mesh = init_device_mesh("cpu", (4,))
         assert plan.peak_bytes == pytest.approx(measured_peak(sharded), rel=0.03)
+        budget_bytes = meter.reset_peak() + plan.min_bytes
+        model, batch = sharded()
+        optimizer = torch.optim.AdamW(model.parameters())
+        with meter.limit(budget_bytes):
+            train(memfit.fit(model, budget_bytes, optimizer=optimizer), batch, optimizer)
     finally:
         distributed.destroy_process_group()
     assert plan.is_estimate
@@ -287,6 +292,20 @@ def test_a_gpu_has_fused_dropout_and_steps_all_parameters_at_once():
     assert cpu - gpu == pytest.approx(3 * 2**24, rel=0.01)
     at_peak = planned(wide, device="L4").at_peak
     assert at_peak["temporary"] > at_peak["parameter"] == at_peak["gradient"]
+
+
+def test_a_gpu_has_a_fused_rms_norm():
+    with torch.device("meta"):
+        model, x = nn.RMSNorm(1024, dtype=torch.bfloat16), torch.empty(2**15, 1024).bfloat16()
+    cpu, gpu = (memfit.plan(model, x.requires_grad_(), device=it) for it in ("cpu", "cuda"))
+    assert gpu.peak_bytes < 0.6 * cpu.peak_bytes
+
+
+def test_a_compiled_model_is_planned_as_the_plain_one():
+    model, batch = net(depth=1)
+    plain = memfit.plan(model, kwargs=batch)
+    model.compile(backend=pytest.fail)
+    assert memfit.plan(torch.compile(model), kwargs=batch).peak_bytes == plain.peak_bytes
 
 
 def test_a_step_that_fits_only_in_live_bytes_is_said_to_fragment():

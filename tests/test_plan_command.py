@@ -58,12 +58,12 @@ def answer(run):
 
 
 def test_a_config_is_answered_for_a_gpu_with_a_cost_and_the_largest_batch(answer):
-    found = answer("llama", "--batch", 512, "--seq", 2048, "--device", "8GiB")
-    assert "bfloat16, batch 512x2048" in found["step"]
+    found = answer("llama", "--batch", 2048, "--seq", 512, "--device", "8GiB")
+    assert "bfloat16, batch 2048x512" in found["step"]
     assert (found["fits_unfitted"], found["fits"], found["is_estimate"]) == (False, True, True)
     assert found["min_bytes"] < found["budget_bytes"] < 8 * 2**30 < found["peak_bytes"]
     assert found["fitted_bytes"] <= found["budget_bytes"]
-    assert 0 < found["largest_unfitted_batch"] < 512 < found["largest_batch"]
+    assert 0 < found["largest_unfitted_batch"] < 2048 < found["largest_batch"]
     assert found["overhead"] > 0
     assert sum(found["at_peak"].values()) == found["peak_bytes"]
 

@@ -108,11 +108,12 @@ def _dropped(mask: Any) -> DroppedMask | None:
 
 def _bands(steps: Sequence[fx.Node], sizes: Sizes) -> Iterator[tuple[torch.Tensor, range, int]]:
     """The mask, some rows at a time, since at long lengths all of it takes gigabytes."""
-    shape = [_number(size, sizes) for size in _example(steps[-1]).shape]
-    height, width = shape[-2:]
+    height, width = (_number(size, sizes) for size in _example(steps[-1]).shape[-2:])
     last = _pointwise_end(steps)
     before = _evaluated([node for node in steps if node not in last], sizes, {})
-    count = max(_BAND_ELEMENTS // (shape[0] * width), _LEAST_BAND_ROWS) if last else height
+    read = {it for node in last for it in node.all_input_nodes} if last else {steps[-1]}
+    before = {node: _distinct(before[node]) for node in before if node in read}
+    count = max(_BAND_ELEMENTS // width, _LEAST_BAND_ROWS) if last else height
     for start in range(0, height, count):
         rows = range(start, min(start + count, height))
         given = {node: _rows_of(before[node], rows, height) for node in before}
@@ -136,6 +137,12 @@ def _pointwise_end(steps: Sequence[fx.Node]) -> list[fx.Node]:
         if name in _POINTWISE and _is_same(own[-2:], shape):
             found += [node] * all(user in found for user in node.users if user in steps)
     return found[::-1]
+
+
+def _distinct(value: Any) -> Any:
+    """The first of a batch stands for all, where they are equal."""
+    is_batch = isinstance(value, torch.Tensor) and value.dim() == 4
+    return value[:1] if is_batch and torch.equal(value, value[:1].expand_as(value)) else value
 
 
 def _rows_of(value: Any, rows: range, height: int) -> Any:

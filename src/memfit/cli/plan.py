@@ -73,6 +73,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Say whether a training step will fit, and fetch no weights. Exits with 1 if it will not."""
+    # The user's own code may print, and stdout is for the answer.
     with bad_input(), contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
         limit = None if budget is None else budget_in(budget)
         with progress("Building the model, without weights"), without_collector():

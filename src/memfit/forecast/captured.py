@@ -48,10 +48,10 @@ class Captured:
             live_bytes += sum(it.nbytes for it in subject.shards.outermost)
             _mark_as_counted([p for it in subject.optimizers for p in parameters_of(it)], subject)
         self.ground = Ground(
-            allocated_bytes(live_bytes, CPU),
+            allocated_bytes(live_bytes, CPU) + subject.target.library_bytes,
             0,
             optimizers.needs(CPU),
-            _MARGIN_BYTES + _CUBLAS_BYTES * is_cuda,
+            _MARGIN_BYTES + max(_CUBLAS_BYTES * is_cuda - subject.target.library_bytes, 0),
             self.pilot.sharding.transit_bytes(),
         )
         self.scenario = self.pilot.scenarios(self.trace, self.ground)[-1]

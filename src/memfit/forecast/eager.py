@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
@@ -55,6 +56,7 @@ def _follow(subject: Subject, guesser: _Guesser) -> Lives:
         with (
             restored(subject.all_modules),
             quiet(),
+            torch.compiler.set_stance("force_eager"),
             subject.doubles.mode,
             modes.Watcher(run.dispatch),
         ):
@@ -75,9 +77,14 @@ def _follow(subject: Subject, guesser: _Guesser) -> Lives:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """What a model prints or warns of on fake tensors means nothing."""
-    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-        yield
+    """What a model prints, logs or warns of on fake tensors means nothing."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
 
 
 class _Run:

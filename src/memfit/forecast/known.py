@@ -16,7 +16,7 @@ from memfit.compiler.ir import leaves
 from memfit.compiler.tally import Tally
 from memfit.forecast.doubles import CPU, is_whole_numbers
 
-_LEAST_ELEMENTS = 4096
+_LEAST_ELEMENTS, MOST_TOKENS = 4096, 2**23
 
 
 class Known:
@@ -25,7 +25,9 @@ class Known:
     def __init__(self, batch: Sequence[torch.Tensor], on_fakes: modes.Handler) -> None:
         self._on_fakes = on_fakes
         self.peak_bytes = 0
-        self._most_elements = max([_LEAST_ELEMENTS, *(2 * _tokens(it) for it in batch)])
+        self._most_elements = max(
+            [_LEAST_ELEMENTS, *(2 * min(_tokens(it), MOST_TOKENS) for it in batch)]
+        )
         self._tally = Tally(CPU, lambda op, values: 0)
         self._own: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._stale: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()

@@ -1,6 +1,7 @@
 """A Hugging Face model and a batch for it, from its config alone."""
 
 import inspect
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from memfit.errors import UsageError
+from memfit.forecast.known import MOST_TOKENS
 from memfit.forecast.subject import first_line
 
 _HEADS = (
@@ -21,7 +23,7 @@ _HEADS = (
     "AUDIO_CLASSIFICATION",
 )
 """Tried in turn for a config that names no architecture with a loss."""
-_MOST_TOKENS, _USUAL_TOKENS, _TARGET_TOKENS = 2048, 512, 128
+_LONGEST_USUAL, _USUAL_TOKENS, _TARGET_TOKENS = 2048, 512, 128
 _USUAL_SIDE = 224
 _USUAL_SAMPLES = 160_000
 _OWN_FUNCTION = "Build the model and its batch in a function, and give that as module:function."
@@ -34,18 +36,26 @@ def model_of(source: str, dtype: torch.dtype | None) -> nn.Module:
     config = _config(source)
     for part in (config, config.get_text_config()):
         part.use_cache = False
+    for name in ("pad_token_id", "decoder_start_token_id") if config.is_encoder_decoder else ():
+        if getattr(config, name, None) is None:
+            setattr(config, name, 0)  # Training needs one, and memory does not depend on which.
     try:
         with torch.device("meta"):
             kind = _class_for(config)
             return kind._from_config(config, dtype=dtype or config.dtype or torch.float32)
+    except ImportError as error:
+        raise _missing_package(source, error) from error
     except Exception as error:
         raise UsageError(
             f"Transformers cannot build a model from the config of {source} "
-            f"({first_line(error)}). Check the config. Or else: {_OWN_FUNCTION}"
+            f"({first_line(error)}). Check the config, or give module:function."
         ) from error
 
 
-def notes_on(model: Any) -> Iterator[str]:
+def notes_on(model: Any, length: int | None) -> Iterator[str]:
+    most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if most and length and length > most > 0 and model.main_input_name == "input_ids":
+        yield f"the config has only {most} positions, so a real step may refuse {length} tokens"
     if getattr(model.config, "quantization_config", None):
         yield "the config is for quantised weights, which memfit cannot fit; these are plain ones"
 
@@ -63,6 +73,8 @@ def _config(source: str) -> Any:
     try:
         place = str(path) if path.exists() else source
         return transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
+    except ImportError as error:
+        raise _missing_package(source, error) from error
     except Exception as error:
         move = (
             "Check the file, or upgrade Transformers."
@@ -73,6 +85,10 @@ def _config(source: str) -> Any:
             f"Cannot read the config of {source} ({first_line(error)}). {move} For a model with "
             "code of its own, give module:function."
         ) from error
+
+
+def _missing_package(source: str, error: ImportError) -> UsageError:
+    return UsageError(f"{source} needs another package. Install it: {' '.join(str(error).split())}")
 
 
 def _class_for(config: Any) -> Any:
@@ -118,10 +134,11 @@ def _tokens(config: Any, rows: int, length: int | None) -> torch.Tensor:
     text = config.get_text_config()
     most = getattr(text, "max_position_embeddings", None) or _USUAL_TOKENS
     # Some count positions from 2, and have so many more.
-    usual = min(most - 2 * (most % 8 == 2), _MOST_TOKENS)
+    usual = min(most - 2 * (most % 8 == 2), _LONGEST_USUAL)
     special = {getattr(text, f"{kind}_token_id", None) for kind in ("pad", "image")}
     word = next(number for number in range(3, 9) if number not in special)
-    tokens = torch.full((rows, length or usual), word)
+    shape = rows, length or usual
+    tokens = torch.full(shape, word, device="meta" if math.prod(shape) > MOST_TOKENS else "cpu")
     if isinstance(end := getattr(text, "eos_token_id", None), int):
         tokens[:, -1] = end  # Some classifiers look for it.
     return tokens

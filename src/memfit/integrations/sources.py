@@ -65,7 +65,7 @@ def build(source: str, recipe: Recipe) -> Job:
     else:
         _require("transformers", "A Hugging Face model")
         job = Job(configs.model_of(source, dtype))
-        job.notes += configs.notes_on(job.model)
+        job.notes += configs.notes_on(job.model, recipe.seq)
     if not (job.args or job.kwargs):
         job.kwargs = configs.batch_for(job.model, recipe.batch or 1, recipe.seq)
     if dtype:
