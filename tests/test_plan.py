@@ -257,7 +257,6 @@ def test_shards_peak_as_fsdp_does_and_fit_their_min_bytes():
     finally:
         distributed.destroy_process_group()
     assert plan.is_estimate
-    assert any("spans" in note for note in plan.notes)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,8 @@ class Captured:
         live_bytes = known_bytes + sum(it.nbytes for it in (*subject.resident, *subject.inputs))
         if subject.shards:
             self.pilot.sharding = subject.shards.allowance(is_cuda)
-            live_bytes += sum(it.nbytes for it in subject.shards.outermost)
+            # When `fit` looks, the outermost unit is gathered, and its buffer is still there.
+            live_bytes += 2 * sum(it.nbytes for it in subject.shards.outermost)
             _mark_as_counted([p for it in subject.optimizers for p in parameters_of(it)], subject)
         self.ground = Ground(
             allocated_bytes(live_bytes, CPU) + subject.target.library_bytes,

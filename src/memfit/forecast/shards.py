@@ -44,6 +44,9 @@ class Shards:
         for block in self.units:
             block.register_forward_pre_hook(hook)
             block.register_forward_hook(hook)
+            # Under FSDP, Dynamo starts no graph in a `forward` that is PyTorch's own.
+            if type(block).forward.__module__.startswith("torch.nn."):
+                vars(block)["forward"] = torch.compiler.disable(block.forward)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
