@@ -110,7 +110,7 @@ def main():
         (
             accuracy,
             MAKERS,
-            "Model | Planned | Measured | Error | `min_bytes` | Batch | Fitted | Time",
+            "Model | Planned | Measured | Error | `min_bytes` | Largest batch | With memfit | Time",
         ),
     )
     for row, known, head in tables:
