@@ -47,6 +47,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/fit.py --backend inductor llama vit resnet
 	$(BIN)/python benchmarks/logits.py
 	$(BIN)/python benchmarks/planning.py $(if $(GRAPHS),--graphs $(GRAPHS))
+	$(BIN)/python benchmarks/plan.py
 	$(BIN)/python benchmarks/record.py
 	$(BIN)/python benchmarks/files.py
 	$(BIN)/python benchmarks/report.py

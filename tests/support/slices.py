@@ -63,7 +63,7 @@ def rewrites(joint, backward):
                 "candidates",
                 lambda it, k=number: itertools.islice(every(it), k, k + 1),
             )
-            job = rewrite._Rewrite(joint, frozenset(backward.gradients.values()), widest // divisor)
+            job = rewrite.Rewrite(joint, frozenset(backward.gradients.values()), widest // divisor)
             passes = job.run(whole, joint.result_values)
         if loops_in(passes):
             yield passes

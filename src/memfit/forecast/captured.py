@@ -9,7 +9,6 @@ from torch import nn
 from memfit._torch import capture, modes
 from memfit.compiler.costs import Costs
 from memfit.compiler.ir import allocated_bytes
-from memfit.compiler.kernels import is_foreign
 from memfit.forecast.doubles import CPU, restored
 from memfit.forecast.eager import GUESSED, quiet
 from memfit.forecast.known import Known
@@ -21,9 +20,8 @@ from memfit.runtime import region
 from memfit.runtime.budget import Budget
 from memfit.runtime.describe import describe
 from memfit.runtime.optimizers import Optimizers, parameters_of
-from memfit.runtime.pilot import _CUBLAS_BYTES, _MARGIN_BYTES, Ground, Latest, Pilot, budget_for
+from memfit.runtime.pilot import CUBLAS_BYTES, MARGIN_BYTES, Ground, Latest, Pilot, budget_for
 from memfit.runtime.problem import Route
-from memfit.runtime.refusal import _GUESSED, _REHEARSED
 from memfit.runtime.rehearsal import Rehearsal, rehearse
 from memfit.runtime.scheduler import Scheduler
 from memfit.runtime.trace import GraphCall, Trace
@@ -52,7 +50,7 @@ class Captured:
             allocated_bytes(live_bytes, CPU) + subject.target.library_bytes,
             0,
             optimizers.needs(CPU),
-            _MARGIN_BYTES + max(_CUBLAS_BYTES * is_cuda - subject.target.library_bytes, 0),
+            MARGIN_BYTES + max(CUBLAS_BYTES * is_cuda - subject.target.library_bytes, 0),
             self.pilot.sharding.transit_bytes(),
         )
         self.scenario = self.pilot.scenarios(self.trace, self.ground)[-1]
@@ -72,8 +70,7 @@ class Captured:
     def min_bytes(self) -> int:
         """As `BudgetError` gives it: also for a loop that accumulates, and keeps its outputs."""
         floor = self.pilot.cautious_floor(self.trace, self.ground, 0, self._lean_bytes)
-        is_unsure = self._rehearsal.has_guessed or _has_custom_operators(self.trace)
-        margin = _GUESSED if is_unsure else _REHEARSED
+        margin = self._rehearsal.margin
         own_bytes = floor.peak_bytes - floor.base_bytes - floor.gradient_bytes
         own_bytes = max(own_bytes - self.scenario.optimizer_bytes, 0)
         return max(budget_for(floor, self.ground), self.floor_bytes) + int(margin * own_bytes)
@@ -108,13 +105,7 @@ class Captured:
 def _is_known_at_once(trace: Trace) -> bool:
     """Otherwise `fit` runs the first forward pass without a plan."""
     is_one_graph = len(trace.calls) == 1 and isinstance(trace.calls[0], GraphCall)
-    return is_one_graph and not _has_custom_operators(trace)
-
-
-def _has_custom_operators(trace: Trace) -> bool:
-    """Only a real run shows their workspace."""
-    joints = {call.joint for call in trace.calls if isinstance(call, GraphCall)}
-    return any(is_foreign(op.target) for it in joints for op in (*it.forward, *it.full_backward))
+    return is_one_graph and not trace.has_custom_operators
 
 
 def _rehearse(subject: Subject, pilot: Pilot) -> tuple[Rehearsal, int]:

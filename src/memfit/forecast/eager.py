@@ -24,7 +24,7 @@ from memfit.forecast.lives import BEFORE, Life, Lives
 from memfit.forecast.shards import Transit
 from memfit.forecast.subject import Subject, cannot_follow
 from memfit.runtime.optimizers import parameters_of
-from memfit.runtime.rehearsal import _Guesser
+from memfit.runtime.rehearsal import Guesser
 from memfit.timeline.log import Category
 
 GUESSED = "the code reads values that only a real run has, so the costlier answer was assumed"
@@ -38,7 +38,7 @@ def follow(subject: Subject) -> Lives:
     """Where the code asks for values, the higher of a run that answers 0 and one that answers 1."""
     runs, errors = [], []
     for answer in (0, 1):
-        guesser = _Guesser(answer)
+        guesser = Guesser(answer)
         try:
             runs.append(_follow(subject, guesser))
         except CannotPlanError as error:
@@ -50,7 +50,7 @@ def follow(subject: Subject) -> Lives:
     return max(runs, key=lambda it: it.peak_bytes)
 
 
-def _follow(subject: Subject, guesser: _Guesser) -> Lives:
+def _follow(subject: Subject, guesser: Guesser) -> Lives:
     run = _Run(subject, Known(subject.inputs, guesser.dispatch))
     try:
         with (

@@ -11,7 +11,7 @@ from memfit.compiler.execute import assemble, footprints
 from memfit.compiler.ir import Op, Value
 from memfit.compiler.joint import Joint
 from memfit.compiler.slicing.loop import Loop
-from memfit.compiler.slicing.rewrite import SMALLEST_BYTES, Passes, _Rewrite
+from memfit.compiler.slicing.rewrite import SMALLEST_BYTES, Passes, Rewrite
 from memfit.compiler.slicing.rules import is_heavy
 from memfit.compiler.slicing.segments import Segment, width_bytes
 from memfit.forecast.captured import Captured
@@ -78,7 +78,7 @@ def _without(values: Sequence[Value], gradients: set[int], ops: Sequence[Op]) ->
     return [it._replace(nbytes=0) if k in fixed else it for k, it in enumerate(values)]
 
 
-class _ByGrowth(_Rewrite):
+class _ByGrowth(Rewrite):
     def __init__(
         self, joint: Joint, gradients: frozenset[int], slice_bytes: int, growing: Sequence[Value]
     ) -> None:

@@ -11,11 +11,9 @@ from memfit.compiler.ir import requested_bytes
 from memfit.forecast.doubles import CPU
 from memfit.forecast.lives import Lives
 from memfit.planner.graph import Graph
+from memfit.runtime.reserved import KEPT_FROM_PYTORCH
 from memfit.runtime.step_graph import OPTIMIZER
 from memfit.timeline.log import Category
-
-_KEPT_FROM_PYTORCH = 0.02
-"""Of the capacity: kernels, NCCL and the driver take memory that is not the allocator's."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Room:
 
     @property
     def _usable_bytes(self) -> int | None:
-        return self.capacity_bytes and int(self.capacity_bytes * (1 - _KEPT_FROM_PYTORCH))
+        return self.capacity_bytes and int(self.capacity_bytes * (1 - KEPT_FROM_PYTORCH))
 
     def serves_plain(self, graph: Graph) -> bool:
         return self._serves(graph, range(len(graph.operators)), is_allowed_for=False)

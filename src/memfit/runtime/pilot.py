@@ -25,9 +25,9 @@ from memfit.runtime.scheduler import Choice, Scheduler
 from memfit.runtime.trace import GraphCall, Resume, Scenario, Trace
 
 UNLIMITED = sys.maxsize // 4
-_MARGIN_BYTES = 24 * 1024
+MARGIN_BYTES = 24 * 1024
 """Left free for scalars, and for the generator's state while Dynamo compiles."""
-_CUBLAS_BYTES = 2 * 33 * 2**20
+CUBLAS_BYTES = 2 * 33 * 2**20
 """cuBLAS takes a workspace for each thread at its first product, and backward has its own."""
 _SMALL_BYTES = 4096
 _HEADROOM = 0.005
@@ -121,7 +121,7 @@ class Pilot:
             gc.collect()  # Loading a model tends to leave tensors in reference cycles.
         stale_bytes = self.last_ledger.held_bytes if self.last_ledger else 0
         first_on_cuda = self.device.type == "cuda" and not self.proven
-        reserve_bytes = _MARGIN_BYTES + _CUBLAS_BYTES * first_on_cuda
+        reserve_bytes = MARGIN_BYTES + CUBLAS_BYTES * first_on_cuda
         stale_bytes *= stale_bytes > _SMALL_BYTES
         live_bytes, sharding_bytes = census.live_bytes(self.device), self.sharding.transit_bytes()
         return Ground(live_bytes, stale_bytes, needs, reserve_bytes, sharding_bytes)
@@ -273,7 +273,7 @@ class Pilot:
 
 
 def budget_for(floor: Floor, ground: Ground) -> int:
-    return int(floor.peak_bytes * (1 + _HEADROOM)) + ground.reserve_bytes + _MARGIN_BYTES
+    return int(floor.peak_bytes * (1 + _HEADROOM)) + ground.reserve_bytes + MARGIN_BYTES
 
 
 def small_slots(trace: Trace) -> frozenset[int]:

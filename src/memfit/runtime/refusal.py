@@ -15,14 +15,14 @@ from memfit.runtime import ranks
 from memfit.runtime.describe import ModuleNames
 from memfit.runtime.pilot import Floor, Ground, budget_for
 from memfit.runtime.publish import log_refusal
-from memfit.runtime.rehearsal import Rehearsal
+from memfit.runtime.rehearsal import MARGIN, Rehearsal
 from memfit.runtime.step import Step
 from memfit.runtime.step_graph import OPTIMIZER
 from memfit.runtime.trace import GraphCall, Trace
 from memfit.sizes import format_size, parse_size
 
-_REHEARSED, _GUESSED, _EXTRAPOLATED = 0.05, 0.5, 2
-"""Margins on a step's own memory: rehearsed; with made-up values; from its first part alone."""
+_EXTRAPOLATED = 2
+"""The margin on a step's own memory, where that is known from its first part alone."""
 _WORTH_STEPPING = 0.1
 """The share of the floor from which its gradients are worth a word."""
 _ADVICE = (
@@ -88,14 +88,7 @@ def estimate(
 ) -> BudgetError:
     """For a step that was stopped before all of it was known."""
     errors = [
-        explain(
-            modules,
-            step,
-            it.trace,
-            it.lean_bytes,
-            ran_out,
-            _GUESSED if it.has_guessed else _REHEARSED,
-        )
+        explain(modules, step, it.trace, it.lean_bytes, ran_out, it.margin)
         for it in rehearsals
         if it.is_complete
     ]
@@ -166,7 +159,7 @@ def _error(
             ran_out
         )
     if not is_ratio and min_bytes <= step.budget_bytes:
-        min_bytes, is_estimate = math.ceil(step.budget_bytes * (1 + _REHEARSED)), True
+        min_bytes, is_estimate = math.ceil(step.budget_bytes * (1 + MARGIN)), True
     rest = min_bytes - sum(nbytes for nbytes, _ in parts)
     rows = [f"  {format_size(n):>11}  {what}" for n, what in [*parts, (rest, "margin")] if n > 0]
     kind = "an estimate that errs high" if is_estimate else "measured"

@@ -24,6 +24,7 @@ from memfit.runtime.stretch import StretchWriter
 from memfit.runtime.trace import GraphCall, StretchCall, Trace
 
 _MOST_GUESSES = 10_000
+MARGIN, _UNSURE_MARGIN = 0.05, 0.5
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Rehearsal:
     is_complete: bool
     has_guessed: bool
     """Whether it had to make up values, or sizes that depend on them."""
+
+    @property
+    def margin(self) -> float:
+        """The share that the step's own memory may be above what was rehearsed."""
+        return _UNSURE_MARGIN if self.has_guessed or self.trace.has_custom_operators else MARGIN
 
 
 def rehearse(
@@ -58,7 +64,7 @@ def _rehearse(
     answer: int,
 ) -> Rehearsal:
     observer = Observer(Ledger(pilot.device), pilot.costs, pilot.scheduler.backend)
-    policy, guesser = _Lean(pilot, observer.ledger), _Guesser(answer)
+    policy, guesser = _Lean(pilot, observer.ledger), Guesser(answer)
     attributes, python_random = Attributes(modules), random.getstate()
     result, is_complete = None, False
     try:
@@ -108,7 +114,7 @@ class _Lean:
         """Fake operators change nothing."""
 
 
-class _Guesser:
+class Guesser:
     """Answers what fake tensors cannot. A selection is taken to select everything."""
 
     def __init__(self, answer: int) -> None:

@@ -16,7 +16,7 @@ from memfit.runtime.problem import Problem
 from memfit.timeline.timeline import timelines_of
 
 _STEP = 0.01
-_KEPT_FROM_PYTORCH = 0.02
+KEPT_FROM_PYTORCH = 0.02
 """Of the capacity: kernels, NCCL and the driver take memory that is not the allocator's."""
 
 
@@ -28,7 +28,7 @@ def allocator_now(device: torch.device) -> Callable[[], Allocator]:
     """Makes models of the allocator as it stands."""
     snapshot = cuda_history.snapshot()
     segments = [it for it in snapshot["segments"] if it["device"] == (device.index or 0)]
-    capacity_bytes = int(cuda_capacity_bytes(device) * (1 - _KEPT_FROM_PYTORCH))
+    capacity_bytes = int(cuda_capacity_bytes(device) * (1 - KEPT_FROM_PYTORCH))
     if not segments:
         return lambda: Allocator(Settings(capacity_bytes))
     state = {"segments": segments, "allocator_settings": snapshot.get("allocator_settings")}

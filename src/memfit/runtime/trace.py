@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from memfit.compiler.joint import Joint
+from memfit.compiler.kernels import is_foreign
 
 
 class Flow(NamedTuple):
@@ -85,6 +86,13 @@ class Trace:
         """The outside tensors that get a `.grad`, by index."""
         alive = ((index, ref()) for index, ref in enumerate(self.outside))
         return {index: tensor for index, tensor in alive if tensor is not None and tensor.is_leaf}
+
+    @property
+    def has_custom_operators(self) -> bool:
+        """Only a real run shows their workspace."""
+        joints = {call.joint for call in self.calls if isinstance(call, GraphCall)}
+        ops = (op for joint in joints for op in (*joint.forward, *joint.full_backward))
+        return any(is_foreign(op.target) for op in ops)
 
     @property
     def returned(self) -> frozenset[int]:

@@ -61,12 +61,12 @@ def passes_of(joint: Joint, backward: Backward, slice_bytes: int | None, is_redo
             wanted = {value for op in whole.backward for value in op.reads}
             forward = tuple(forward[at] for at in needed_ops(forward, wanted, joint.roots))
             results = frozenset()
-        rewrite = _Rewrite(joint, frozenset(backward.gradients.values()), slice_bytes)
+        rewrite = Rewrite(joint, frozenset(backward.gradients.values()), slice_bytes)
         known[slice_bytes, is_redone] = rewrite.run(Passes(forward, whole.backward), results)
     return known[slice_bytes, is_redone]
 
 
-class _Rewrite:
+class Rewrite:
     def __init__(self, joint: Joint, gradients: frozenset[int], slice_bytes: int) -> None:
         self._joint, self._values = joint, joint.values
         self._gradients, self._slice_bytes = gradients, slice_bytes
