@@ -10,12 +10,13 @@ from memfit._torch import modes
 from memfit._torch.meter import is_out_of_memory
 from memfit.errors import BudgetError, BudgetWarning
 from memfit.runtime import census
+from memfit.runtime.backward_order import ChangedRootError
 from memfit.runtime.graph_run import GraphRun, changed_in_place
 from memfit.runtime.pilot import Habits, small_slots
 from memfit.runtime.programs import CallPlan
 from memfit.runtime.scheduler import Choice
 from memfit.runtime.step import Step, waiting
-from memfit.runtime.step_graph import SAVED, ChangedRootError
+from memfit.runtime.step_graph import SAVED
 from memfit.runtime.tape import Stretch
 from memfit.runtime.trace import GraphCall, Resume, Scenario, Trace
 from memfit.sizes import format_size

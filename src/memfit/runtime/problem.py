@@ -9,7 +9,8 @@ from memfit.planner.frontier import Frontier, Point
 from memfit.planner.graph import Graph, Operator, Schedule
 from memfit.planner.lending import Lender
 from memfit.report.progress import progress
-from memfit.runtime.step_graph import ChangedRootError, Slicing, StepGraph
+from memfit.runtime.backward_order import ChangedRootError
+from memfit.runtime.step_graph import Slicing, StepGraph
 from memfit.runtime.trace import GraphCall, Resume, Scenario, Trace
 from memfit.sizes import format_size
 

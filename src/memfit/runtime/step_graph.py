@@ -1,6 +1,6 @@
 """Builds the planner's graph for a whole step: every call, the caller, and the optimizer."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from memfit.compiler.joint import Joint
 from memfit.compiler.slicing.loop import Loop
 from memfit.compiler.slicing.rewrite import Passes, passes_of
 from memfit.planner.graph import Graph, Operator, Rerun
+from memfit.runtime.backward_order import due_after, with_missing
 from memfit.runtime.trace import Flow, GraphCall, Resume, Scenario, StretchCall, Trace
 
 OPTIMIZER = "the optimizer's step"
@@ -25,10 +26,6 @@ SAVED = 0
 _SCALAR_BYTES = 512
 _BETWEEN = -1
 """The part of what happens outside every call. Those of a call have its index."""
-
-
-class ChangedRootError(Exception):
-    """The backward pass needs a value that cannot be recomputed and is no longer as it was."""
 
 
 class Owner(NamedTuple):
@@ -329,8 +326,10 @@ class _Builder:
         if self.fuses:
             self.kernels |= fusion.fused(ops, joint.values, emits)
         present = None if held is None else held.union(joint.tangents.values())
-        due = self.due_after(call, Passes(forward, ops), emits)
-        for op in ops if present is None else _with_missing(forward, ops, present):
+        stepped = (pair for pair in emits.items() if ~flows[pair[1]].target in self.stepped)
+        weights = {value: joint.inputs[number] for value, number in stepped}
+        due = due_after(Passes(forward, ops), emits, weights, self.kernels)
+        for op in ops if present is None else with_missing(forward, ops, present):
             is_replay = held is not None and op.rerun is Rerun.AFTER_FIRST
             rerun = Rerun.FREELY if is_replay else op.rerun
             # Run later or again, it could need a weight that has been stepped by then.
@@ -339,30 +338,6 @@ class _Builder:
             for value in due.get(op, ()):
                 self.owners[len(self.operators)] = Owner(index, Emit(emits[value], value))
                 self.send(index, flows[emits[value]], where[value])
-
-    def due_after(
-        self, call: GraphCall, passes: Passes, emits: Mapping[int, int]
-    ) -> dict[Op, list[int]]:
-        """The gradients that are handed over after each operator, in the order they are made.
-
-        One that is stepped waits until nothing that follows could be recomputed from its weight.
-        """
-        needed_until: dict[int, int] = {}
-        for at, op in enumerate(passes.backward if self.stepped else ()):
-            needed_until |= dict.fromkeys((self.kernels.get(op) or op).reads, at)
-        for op in reversed(passes.forward if self.stepped else ()):
-            until = max((needed_until.get(value, 0) for value in op.writes), default=0)
-            for value in op.reads if op.rerun is not Rerun.NEVER else ():
-                needed_until[value] = max(needed_until.get(value, 0), until)
-        due: dict[Op, list[int]] = {}
-        flows, last = dict(call.flows), 0
-        for at, op in enumerate(passes.backward):
-            for value in filter(emits.__contains__, op.writes):
-                last = max(last, at)
-                if ~flows[emits[value]].target in self.stepped:
-                    last = max(last, needed_until.get(call.joint.inputs[emits[value]], 0))
-                due.setdefault(passes.backward[last], []).append(value)
-        return due
 
     def stretch_backward(
         self, index: int, call: StretchCall, held: frozenset[int] | None, is_over: bool
@@ -415,25 +390,3 @@ class _Builder:
 
 def _flows(call: GraphCall | StretchCall) -> Iterable[Flow]:
     return call.flows if isinstance(call, StretchCall) else (flow for _, flow in call.flows)
-
-
-def _with_missing(
-    forward: Sequence[Op], backward: Iterable[Op], held: frozenset[int]
-) -> Iterator[Op]:
-    """The backward pass, with each forward operator that it lacks just before its first reader."""
-    writers = {value: k for k, op in enumerate(forward) for value in op.writes}
-    present = set(held)
-    for op in backward:
-        missing, queue = set(), list(op.reads)
-        while queue:
-            value = queue.pop()
-            if value in present:
-                continue
-            if value not in writers or forward[writers[value]].rerun is Rerun.NEVER:
-                raise ChangedRootError
-            missing.add(writers[value])
-            present.update(forward[writers[value]].writes)
-            queue += forward[writers[value]].reads
-        yield from (forward[k] for k in sorted(missing))
-        yield op
-        present.update(op.writes)
