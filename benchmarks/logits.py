@@ -45,7 +45,9 @@ def hand_chunked(work, **options):
 
 
 def auto_chunked(work):
-    return torch.compile(work.loss, dynamic=False, options={"auto_chunker.enable": True})
+    """Without the cache, on a hit in which nothing would say that the chunker had run."""
+    options = {"auto_chunker.enable": True, "fx_graph_cache": False}
+    return torch.compile(work.loss, dynamic=False, options=options)
 
 
 def with_logits(work, budget, backend):
