@@ -58,6 +58,11 @@ class Graph:
     def cost_seconds(self) -> float:
         return sum(op.cost_seconds for op in self.operators)
 
+    def least_bytes(self, op: Operator) -> int:
+        """What any schedule holds while this operator runs."""
+        storages = {*op.inputs, *op.outputs[bool(op.overwrites) :]}
+        return op.workspace_bytes + sum(self.storage_bytes[it] for it in storages)
+
 
 @dataclass(frozen=True)
 class Schedule:

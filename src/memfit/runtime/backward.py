@@ -64,8 +64,7 @@ class Backward:
             retained=frozenset(range(len(trace.calls)) if modes.retains_graph() else ()),
         )
         if self._now.stepped and not self._steps_at_once():
-            accumulating = self._now.accumulating.difference(dict(self._now.stepped))
-            self._now = dataclasses.replace(self._now, accumulating=accumulating)
+            self._now = dataclasses.replace(self._now, accumulating=self._now.summed)
         if step.choice:
             self._slack_bytes = step.room_bytes - step.choice.backward_bytes
             self._slack_bytes -= _unplanned_bytes(step.choice, self._now)

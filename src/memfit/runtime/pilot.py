@@ -242,9 +242,7 @@ class Pilot:
         leaves = trace.leaves()
         passing = self.sharding.passing_gradients()
         absent = (
-            k
-            for k in scenario.accumulating.difference(dict(scenario.stepped))
-            if leaves[k].grad is None and id(leaves[k]) not in passing
+            k for k in scenario.summed if leaves[k].grad is None and id(leaves[k]) not in passing
         )
         gradient_bytes = sum(trace.outside_bytes[k] for k in absent)
         if lean_bytes is None:

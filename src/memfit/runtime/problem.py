@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from memfit.compiler.slicing.rewrite import slice_sizes
 from memfit.planner.frontier import Frontier, Point
-from memfit.planner.graph import Graph, Operator, Schedule
+from memfit.planner.graph import Graph, Schedule
 from memfit.planner.lending import Lender
 from memfit.report.progress import progress
 from memfit.runtime.backward_order import ChangedRootError
@@ -221,8 +221,4 @@ class Problem:
 
 
 def _largest_bytes(graph: Graph) -> int:
-    def held_bytes(op: Operator) -> int:
-        storages = {*op.inputs, *op.outputs[bool(op.overwrites) :]}
-        return op.workspace_bytes + sum(graph.storage_bytes[it] for it in storages)
-
-    return max(map(held_bytes, graph.operators))
+    return max(map(graph.least_bytes, graph.operators))

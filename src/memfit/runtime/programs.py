@@ -133,14 +133,14 @@ def _emit_after_last_read(call: GraphCall, scenario: Scenario, part: _Part) -> N
     Where memfit itself steps, the schedule has waited already.
     """
     last_read = {v: k for k, op in enumerate(part.items) if isinstance(op, Op) for v in op.reads}
-    flows, accumulating = dict(call.flows), scenario.accumulating.difference(dict(scenario.stepped))
+    flows, summed = dict(call.flows), scenario.summed
 
     def place(at: int) -> float:
         item = part.items[at]
         if isinstance(item, Op):
             return at
         target = flows[item.input].target
-        if target >= 0 or ~target in accumulating:
+        if target >= 0 or ~target in summed:
             return at
         return max(at, last_read.get(call.joint.inputs[item.input], 0) + 0.5)
 

@@ -198,13 +198,9 @@ def _at_peak(modules: Sequence[nn.Module], floor: Floor) -> list[tuple[int, str]
 
     def footprint(index: int) -> int:
         op = step.graph.operators[index]
-        storages = () if op.name == OPTIMIZER else {*op.inputs, *op.outputs[bool(op.overwrites) :]}
-        is_marker = not (op.cost_seconds or op.workspace_bytes)
-        return (
-            0
-            if is_marker
-            else op.workspace_bytes + sum(step.graph.storage_bytes[s] for s in storages)
-        )
+        if not (op.cost_seconds or op.workspace_bytes):
+            return 0  # It only marks what is alive.
+        return op.workspace_bytes if op.name == OPTIMIZER else step.graph.least_bytes(op)
 
     # Near the floor many moments are equally high. The largest operator is the one to blame.
     moments = zip(schedule.order, verify(step.graph, schedule), strict=True)

@@ -118,6 +118,11 @@ class Scenario:
     optimizer_bytes: int = 0
     """What the optimizer's step holds besides state and this step's gradients."""
 
+    @property
+    def summed(self) -> frozenset[int]:
+        """Those of `accumulating` whose gradient is added to another."""
+        return self.accumulating.difference(dict(self.stepped))
+
 
 @dataclass(frozen=True)
 class Resume:
