@@ -1,5 +1,6 @@
 """The compiled backend, and that the other needs no compiler."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -13,6 +14,8 @@ from support.training import share_of_plain
 from torch import nn
 
 import memfit
+from memfit.compiler.inductor import backend
+from memfit.compiler.inductor.pieces import Piece
 
 
 @pytest.mark.parametrize("between", [None, graph_break])
@@ -105,3 +108,27 @@ def test_a_plan_for_inductor_knows_that_a_fused_chain_allocates_less():
     eager, compiled = plan("eager"), plan("inductor")
     assert compiled.frontier[0].peak_bytes < 0.7 * eager.frontier[0].peak_bytes
     assert re.search(r"compiled (\d+) of \1 ", str(compiled))
+
+
+@pytest.mark.parametrize("share", [0.5, 2])
+def test_changing_lengths_share_compiled_code(share, monkeypatch):
+    def block():
+        return nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Dropout(), nn.Linear(128, 32))
+
+    def batch(step):
+        marks.append((len(compiles), len(runs)))
+        return (torch.randn(4, lengths[step], 32),)
+
+    lengths, marks, compiles, runs = [200, 256, 250, 241, 199, 163, 255], [], [], []
+    compile_graph, run = backend.compile_graph, Piece.__call__
+    monkeypatch.setattr(
+        backend, "compile_graph", lambda *a: compiles.append(1) or compile_graph(*a)
+    )
+    monkeypatch.setattr(Piece, "__call__", lambda *args: runs.append(1) or run(*args))
+    varying = job(
+        lambda: Stack(block=block, depth=2), batch=batch, steps=len(lengths), tolerance=1e-3
+    )
+    varying.check(lambda peak: share * peak, backend="inductor")
+    marks = [*marks[-3:], (len(compiles), len(runs))]
+    assert len({count for count, _ in marks}) == 1
+    assert all(before[1] < after[1] for before, after in itertools.pairwise(marks))

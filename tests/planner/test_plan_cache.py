@@ -9,7 +9,6 @@ import pytest
 from support.graphs import layers
 from support.paths import TESTS
 
-from memfit.planner import cache
 from memfit.planner.frontier import Frontier
 
 
@@ -69,7 +68,7 @@ def test_the_files_that_were_used_longest_ago_make_room(plans, monkeypatch):
     planned(layers(4))
     [old] = plans.iterdir()
     os.utime(old, (0, 0))
-    monkeypatch.setattr(cache, "_MOST_BYTES", old.stat().st_size + 1)
+    monkeypatch.setattr("memfit.files._MOST_CACHED_BYTES", old.stat().st_size + 1)
     planned(layers(2))
     assert len(list(plans.iterdir())) == 1
     assert not old.exists()

@@ -23,7 +23,8 @@ def is_by_block(plan):
 
 
 @pytest.fixture
-def traces(monkeypatch):
+def traces(monkeypatch, tmp_path):
+    monkeypatch.setenv("MEMFIT_CACHE_DIR", str(tmp_path))
     found, trace = [], capture.trace_joint
     monkeypatch.setattr(capture, "trace_joint", lambda *args: found.append(1) or trace(*args))
     return found

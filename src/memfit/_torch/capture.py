@@ -20,7 +20,7 @@ from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 
 from memfit._torch.compile_hooks import Capture, watching
 from memfit._torch.dynamo import ENTRY
-from memfit._torch.origins import ModulePath
+from memfit._torch.origins import ModulePath, modules_of
 from memfit._torch.patches import Patch
 
 
@@ -217,6 +217,13 @@ def _is_running_statistic(node: fx.Node) -> bool:
 def _frame_owner() -> ModulePath:
     owner = InstructionTranslator.current_tx().f_locals.get("self")
     return ((id(owner), type(owner).__name__),) if isinstance(owner, nn.Module) else ()
+
+
+def module_ids_in(graph: fx.GraphModule) -> list[int]:
+    """Lists the `id` of each module that the graph runs in, in the same order in every process."""
+    graphs = (own.graph for own in graph.modules() if isinstance(own, fx.GraphModule))
+    paths = (_frame_owner(), *(modules_of(node) for own in graphs for node in own.nodes))
+    return [number for path in paths for number, _ in path]
 
 
 def user_memory_ratio() -> float | None:

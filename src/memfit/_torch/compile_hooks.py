@@ -11,7 +11,7 @@ import hashlib
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -138,12 +138,26 @@ def _prepare(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         graph = getattr(getattr(module, "gm", module), "graph", None)
         compile_id = torch._guards.CompileContext.current_compile_id()
         if compile_id is not None and isinstance(graph, fx.Graph):
-            capture.name, (capture.where, names) = str(compile_id), naming.traced_frame()
-            capture.trace_id = torch._guards.CompileContext.current_trace_id()
-            capture.signature = aliasing.signature_of(graph, names, (*prepared[2], *prepared[3]))
-            capture.module_ids = origins.module_ids(graph)
+            _describe(capture, graph, (*prepared[2], *prepared[3]))
             _thread.tracing = prepared[0], capture
     return prepared
+
+
+def _describe(capture: Capture, graph: fx.Graph, state: Sequence[str]) -> None:
+    context = torch._guards.CompileContext
+    capture.name, (capture.where, names) = str(context.current_compile_id()), naming.traced_frame()
+    capture.trace_id = context.current_trace_id()
+    capture.signature = aliasing.signature_of(graph, names, state)
+    capture.module_ids = origins.module_ids(graph)
+
+
+def cached_capture(module: fx.GraphModule, facts: tuple[str, ...]) -> Capture:
+    """Announces a graph that is not traced, since an earlier process has found its aliasing."""
+    capture = Capture(aliasing=facts)
+    with _warn_on_error():
+        _describe(capture, module.graph, ())
+        _announce(capture)
+    return capture
 
 
 def _collect(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:

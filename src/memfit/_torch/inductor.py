@@ -3,20 +3,24 @@
 import functools
 import re
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 import torch._functorch.config
 import torch._inductor.async_compile
 import torch._inductor.sizevars
 from torch import fx
+from torch._dynamo.source import ConstantSource
 from torch._inductor import compile_fx as inductor
 from torch._inductor.codecache import CodeCacheFuture, PyCodeCache
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from memfit._torch.compile_hooks import watching
 from memfit._torch.modes import without_autocast, without_modes
@@ -58,14 +62,14 @@ def _deferred(build: Callable[..., Any]) -> Callable[..., _Unbuilt]:
     return lambda *args: _Unbuilt(functools.partial(build, *args))
 
 
-def _expanding(sympy: Any) -> Any:
+def _expanding(module: Any) -> Any:
     """Returns a substitute for the SymPy module, whose `simplify` only expands products.
 
     To see if an index has a fixed stride, Inductor has SymPy try all its simplifications. On a
     channels-last group norm, that is half of the compile time. Indices are sums of products, for
     which expanding tells as much.
     """
-    return types.SimpleNamespace(**vars(sympy) | {"simplify": sympy.expand})
+    return types.SimpleNamespace(**vars(module) | {"simplify": module.expand})
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +82,14 @@ class Compiled:
     """Runs the same code on fake tensors. It allocates and frees, but skips generated kernels."""
     scope: dict[str, Any]
     """The globals of the generated module, which hold its kernels."""
+    symbols: Sequence[Any]
+    guards: Sequence[Any]
+    """The conditions on those symbols that the code rests on."""
+
+    def holds_at(self, sizes: Sequence[int]) -> bool:
+        """Whether the code is valid for these values of its symbolic sizes."""
+        values = dict(zip(self.symbols, map(sympy.Integer, sizes), strict=True))
+        return all(guard.xreplace(values) is sympy.true for guard in self.guards)
 
     def start_build(self) -> None:
         for kernel in self._unbuilt().values():
@@ -90,9 +102,34 @@ class Compiled:
         return {name: value for name, value in self.scope.items() if isinstance(value, _Unbuilt)}
 
 
-def compile_graph(graph: fx.Graph, make_inputs: Callable[[], list[torch.Tensor]]) -> Compiled:
-    """Compiles a graph. `make_inputs` is called under a fake mode, so it allocates nothing.
+def computed(expression: Any, symbols: Mapping[Any, Any]) -> Any:
+    """Works an expression out on symbolic integers, or on FX nodes, to whose graph it then adds."""
+    first = next(iter(symbols.values()))
+    if not isinstance(first, fx.Node):
+        return sympy_interp(PythonReferenceAnalysis, dict(symbols), expression)
+    tracer = fx.proxy.GraphAppendingTracer(first.graph)
+    proxies = {symbol: fx.Proxy(node, tracer) for symbol, node in symbols.items()}
+    return sympy_interp(PythonReferenceAnalysis, proxies, expression).node
 
+
+def _symbolic_sizes(env: ShapeEnv, sizes: Sequence[int]) -> tuple[list[Any], list[Any], list[Any]]:
+    """Returns symbolic integers with these values, their symbols, and what is assumed of those."""
+    numbers, symbols, guards = list[Any](), [], []
+    for at, size in enumerate(sizes):
+        source = ConstantSource(f"size_{at}")
+        own = env.create_symbol(size, source, DimDynamic.DYNAMIC) if size > 1 else None
+        numbers.append(size if own is None else env.create_symintnode(own, hint=size))
+        symbols.append(sympy.Dummy(integer=True) if own is None else own)
+        guards.append(sympy.Eq(symbols[-1], size) if own is None else sympy.Ge(own, 2))
+    return numbers, symbols, guards
+
+
+def compile_graph(
+    graph: fx.Graph, sizes: Sequence[int], make_inputs: Callable[[list[Any]], list[torch.Tensor]]
+) -> Compiled:
+    """Compiles a graph that takes symbolic `sizes`, and then tensors.
+
+    `make_inputs` makes those tensors from the sizes, under a fake mode, so it allocates nothing.
     Inductor's cache is keyed by this graph, so it cannot return the code of another plan.
     """
     found = []
@@ -101,10 +138,11 @@ def compile_graph(graph: fx.Graph, make_inputs: Callable[[], list[torch.Tensor]]
         found.append(inductor.compile_fx_inner(*args, **kwargs))
         return found[-1]
 
-    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    mode = FakeTensorMode(shape_env=(env := ShapeEnv()), static_shapes=not sizes)
+    numbers, symbols, guards = _symbolic_sizes(env, sizes)
     with without_modes(), without_autocast(), torch.no_grad():
         with mode:
-            inputs = make_inputs()
+            inputs = [*numbers, *make_inputs(numbers)]
         # A hit in AOTAutograd's cache would skip `compile_inner`, and its wrapper holds inputs.
         with (
             torch._functorch.config.patch(enable_autograd_cache=False),
@@ -118,7 +156,8 @@ def compile_graph(graph: fx.Graph, make_inputs: Callable[[], list[torch.Tensor]]
     (output,) = found
     key = output.cache_key  # type: ignore[attr-defined]
     call = next(code.call for code in PyCodeCache.modules if getattr(code, "key", None) == key)
-    return Compiled(output.current_callable, _dry_run_of(call), call.__globals__)  # type: ignore[attr-defined]
+    guards += (guard.expr for guard in env.guards)
+    return Compiled(output.current_callable, _dry_run_of(call), call.__globals__, symbols, guards)  # type: ignore[attr-defined]
 
 
 def load_wrapper(path: Path) -> dict[str, Any]:

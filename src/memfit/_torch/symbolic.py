@@ -1,10 +1,8 @@
 """Reads the example values and symbolic sizes of a traced graph."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from sympy import sympify
 from torch import fx
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -24,10 +22,10 @@ def expression_of(number: Any) -> Any:
     return number.node.expr
 
 
-def evaluated(number: Any, sizes: Mapping[Any, Any]) -> Any:
-    """Returns the value of a symbolic number, or None if it has a symbol that `sizes` lacks."""
-    expression = number.node.expr
-    known = expression.xreplace(
-        {s: sympify(sizes[s]) for s in expression.free_symbols if s in sizes}
-    )
-    return None if known.free_symbols else number.node.pytype(known)
+def hint_of(number: Any) -> Any:
+    """Returns the value that a symbolic number was traced with, or None if it comes from data."""
+    return number.node.hint
+
+
+def kind_of(number: Any) -> type:
+    return number.node.pytype

@@ -117,6 +117,11 @@ def is_operator(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 
 
+def operator_named(name: str) -> Any:
+    """Finds an operator by what `str` gives for it, such as `aten.mm.default`."""
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
 @functools.lru_cache(2**12)
 def _operator_name(target: Any) -> str:
     return str(target._schema.name).removeprefix("aten::")

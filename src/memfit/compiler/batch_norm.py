@@ -62,9 +62,7 @@ def with_library_batch_norm(joint: Joint) -> Joint:
     if len(values) == len(joint.values):
         return joint
     backward_ops = tuple(map(backward, joint.full_backward))
-    return dataclasses.replace(
-        joint, values=tuple(values), forward=forward_ops, full_backward=backward_ops, _backwards={}
-    )
+    return joint.rewritten(values=tuple(values), forward=forward_ops, full_backward=backward_ops)
 
 
 def _arguments(op: Op) -> dict[str, Any]:

@@ -13,7 +13,8 @@ import torch
 from memfit.compiler import kernels
 from memfit.compiler.bindings import binding_of
 from memfit.compiler.draws import Draw, RandomCall
-from memfit.compiler.ir import Op, Ref, Value, Varying, flat_results, mapped
+from memfit.compiler.ir import Op, Ref, Value, flat_results, mapped
+from memfit.compiler.numbers import Varying
 
 
 @dataclass

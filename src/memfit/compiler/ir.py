@@ -1,4 +1,4 @@
-"""The intermediate representation: operators at concrete sizes, and the storages that they use.
+"""The intermediate representation: operators, and the storages that they use.
 
 A value is one storage, numbered by its index in a list of `Value`s. One operator writes it. Views
 are not operators here: an argument is a `Ref`, which names a value and says how it is viewed.
@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from memfit._torch.layout import Layout
-from memfit._torch.symbolic import evaluated, expression_of
+from memfit.compiler.numbers import Varying
 from memfit.planner.graph import Rerun
 
-Numbers = Mapping[Any, int | float]
-"""The value of each of a graph's symbols in one call."""
 _ATOMS = frozenset([int, float, bool, str, type(None), torch.dtype])
 
 
@@ -50,26 +48,6 @@ class Value(NamedTuple):
 
     layout: Layout
     nbytes: int
-
-
-class Varying(float):
-    """An operator's argument that follows a Python number, such as a temperature or a counter.
-
-    As a float it is the first value that was seen, which serves for costs. A run reads `value`.
-    """
-
-    def __new__(cls, number: Any, numbers: Numbers) -> "Varying":
-        return super().__new__(cls, evaluated(number, numbers))
-
-    def __init__(self, number: Any, numbers: Numbers) -> None:
-        self._number = number
-        self.update(numbers)
-
-    def update(self, numbers: Numbers) -> None:
-        self.value = evaluated(self._number, numbers)
-
-    def __repr__(self) -> str:
-        return f"<{expression_of(self._number)}>"
 
 
 @dataclass(frozen=True, eq=False)

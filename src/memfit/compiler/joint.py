@@ -16,8 +16,12 @@ import torch
 from memfit._torch.capture import Result
 from memfit._torch.compile_hooks import Capture
 from memfit.compiler import kernels
-from memfit.compiler.ir import Op, Ref, Value, Varying, needed_ops
+from memfit.compiler.ir import Op, Ref, Value, needed_ops
+from memfit.compiler.numbers import Numbers, Varying
 from memfit.planner.graph import Rerun
+
+_BATCHES_IN_AN_ACTIVATION = 32
+"""Gradients wait for each other while they take less than the largest activation over this."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +70,10 @@ class Joint:
     capture: Capture
     numbers: tuple[Varying, ...] = ()
     """The arguments and results that change from call to call."""
+    template: "Joint | None" = None
+    """The same operators with symbolic sizes, if any size is symbolic."""
+    symbols: Numbers = field(default_factory=dict)
+    """The value of each symbol of the template."""
     _backwards: dict[frozenset[int], PrunedBackward] = field(default_factory=dict)
 
     @functools.cached_property
@@ -118,6 +126,26 @@ class Joint:
         inputs = {value: index for index, value in self.gradients.items()}
         return [inputs[v] for op in self.full_backward for v in op.writes if v in inputs]
 
+    @functools.cached_property
+    def gradient_batches(self) -> dict[int, tuple[int, ...]]:
+        """Maps each differentiable input to those whose gradients are handed over with its own.
+
+        Small gradients wait for each other, and so share one of autograd's nodes.
+        """
+        made = (int(self.values[v].nbytes) for op in self.forward for v in op.writes)
+        most_bytes = max(made, default=0) // _BATCHES_IN_AN_ACTIVATION
+        batches: list[list[int]] = []
+        last, batch_bytes = None, 0
+        for index in self.gradient_order:
+            value = self.values[self.gradients[index]]
+            kind = self.reached_by[index], value.layout.device
+            if kind != last or batch_bytes + int(value.nbytes) > most_bytes:
+                batches.append([])
+                last, batch_bytes = kind, 0
+            batches[-1].append(index)
+            batch_bytes += int(value.nbytes)
+        return {index: tuple(batch) for batch in batches for index in batch}
+
     @property
     def ops(self) -> tuple[Op, ...]:
         return (*self.forward, *self.full_backward)
@@ -127,12 +155,35 @@ class Joint:
         if other is not self and other not in self._within:
             self._within[other] = (
                 self.capture is other.capture
-                and self._structure == other._structure
+                and self._has_structure_of(other)
                 and all(
                     a.nbytes <= b.nbytes for a, b in zip(self.values, other.values, strict=True)
                 )
             )
         return other is self or self._within[other]
+
+    def in_template(self, op: Op) -> Op:
+        """Returns the operator with symbolic sizes, or as it is if the graph has none."""
+        if self.template is None:
+            return op
+        if op not in self._in_template:
+            self._in_template.update(zip(self.ops, self.template.ops, strict=True))
+            for arriving, pruned in self._backwards.items():
+                theirs = self.template.backward(arriving)
+                self._in_template.update(zip(pruned.ops, theirs.ops, strict=True))
+        return self._in_template[op]
+
+    @functools.cached_property
+    def _in_template(self) -> dict[Op, Op]:
+        return {}
+
+    def rewritten(self, **changes: Any) -> "Joint":
+        """Returns the graph with other operators, which hold only at these sizes."""
+        return dataclasses.replace(self, **changes, template=None, _backwards={})
+
+    def _has_structure_of(self, other: "Joint") -> bool:
+        is_sibling = self.template is not None and self.template is other.template
+        return is_sibling or self._structure == other._structure
 
     @functools.cached_property
     def _within(self) -> "weakref.WeakKeyDictionary[Joint, bool]":

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from memfit._torch.tensors import returns_list
 from memfit.compiler.execute import CallState, Emit, OpRun, as_traced, resolve
-from memfit.compiler.ir import Op, Ref, Value, Varying, flat_results, leaves
+from memfit.compiler.ir import Op, Ref, Value, flat_results, leaves
+from memfit.compiler.numbers import Varying
 
 Item = Callable[[CallState], None] | Emit
 _SOURCE_FILE = f"{__file__}:generated"
@@ -33,7 +34,7 @@ class Program(tuple[Item, ...]):
         for _ in self.start(state):
             raise AssertionError("Only a backward pass hands over gradients.")
 
-    def with_runs(self, counterpart: Callable[[OpRun], OpRun]) -> "Program":
+    def with_items(self, counterpart: Callable[[Any], Any]) -> "Program":
         """Returns the same program on other operators, which need not say what they free."""
         function, _ = self._generated
         items, constants = list(self), []
@@ -44,6 +45,8 @@ class Program(tuple[Item, ...]):
                     constants.append(_statement_of(run).constants)
                 else:
                     items[at] = dataclasses.replace(run, frees=item.frees)
+            elif not isinstance(item, Emit):
+                items[at] = counterpart(item)
         other = Program(items)
         vars(other).update(_generated=(function, constants), emitted=self.emitted)
         return other

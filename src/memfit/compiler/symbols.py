@@ -7,7 +7,8 @@ import torch
 from torch import fx
 
 from memfit._torch.symbolic import SYMBOLIC, example_of, expression_of
-from memfit.compiler.ir import Numbers, leaves
+from memfit.compiler.ir import leaves
+from memfit.compiler.numbers import Numbers
 
 
 class Symbols:

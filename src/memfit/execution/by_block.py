@@ -16,11 +16,14 @@ import torch
 from torch import nn
 
 from memfit._torch.dynamo import Capturer
+from memfit._torch.hooks import count_module_hooks
 from memfit._torch.modes import tree_leaves
+from memfit._torch.module_tree import ModuleTree
 from memfit.execution import dynamo_backend, interceptor
 from memfit.training.blocks import Stack
 
 Forward = Callable[..., Any]
+_DEEP = 12
 
 
 class BlockCapturer:
@@ -34,6 +37,7 @@ class BlockCapturer:
         """They stay the same from pass to pass, since Dynamo may guard on them."""
         self._forwards: dict[nn.Module, Forward] = {}
         self._blocks: set[nn.Module] = set()
+        self._firsts: set[nn.Module] = set()
         self._signature: object = None
 
     def __call__(
@@ -49,6 +53,7 @@ class BlockCapturer:
         callers = {caller for stack in stacks if (caller := stack.caller()) is not None}
         blocks = (own for stack in stacks for own in (*stack.blocks, *stack.others))
         self._blocks = {block for block in blocks if _is_method(block.forward, block)}
+        self._firsts = {first for stack in stacks if (first := _odd_first(stack)) is not None}
         self._signature, self._inner.callees = signature, max(len(self._blocks), 1)
         self._inner.length = self._outer.length = _sequence_length(args, kwargs)
         with contextlib.ExitStack() as exits:
@@ -62,7 +67,7 @@ class BlockCapturer:
 
     def _end(self) -> None:
         self._backend.forget()  # Settings may change before the next pass.
-        self._forwards, self._blocks, self._outer.length = {}, set(), None
+        self._forwards, self._blocks, self._firsts, self._outer.length = {}, set(), set(), None
 
     @contextlib.contextmanager
     def _standing_in(self, module: Any) -> Iterator[None]:
@@ -93,8 +98,43 @@ class BlockCapturer:
         is_captured = module in self._blocks and torch.is_grad_enabled()
         # Under the program's own checkpoint, a block must run as it will when that repeats it.
         if active and is_captured and active.gets_saved_tensors():
+            if module in self._firsts and args:
+                with active.paused():
+                    args = _asking_for_gradient(args[0]), *args[1:]
             return self._inner(forward, args, kwargs, (self._signature, id(module)))
         return forward(*args, **kwargs)
+
+
+def _odd_first(stack: Stack) -> nn.Module | None:
+    """Returns the first block, if it should be given an input that asks for a gradient.
+
+    Behind frozen embeddings it is the only one whose input does not, and would be traced by itself.
+    In a deep stack the needless gradient costs well under 1% of a step.
+    """
+    blocks = list(stack.blocks)
+    tree = ModuleTree.of(blocks[:1])
+    is_trained = any(parameter.requires_grad for parameter in tree.parameters)
+    is_unseen = not count_module_hooks(tree.modules[1:])
+    return blocks[0] if len(blocks) >= _DEEP and is_trained and is_unseen else None
+
+
+def _asking_for_gradient(given: Any) -> Any:
+    if type(given) is not torch.Tensor or given.requires_grad or not given.is_floating_point():
+        return given
+    return _DropsGradient.apply(torch.empty(0, requires_grad=True), [given])
+
+
+class _DropsGradient(torch.autograd.Function):
+    """Returns an alias of a tensor that asks for a gradient, and passes it on to nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, _: torch.Tensor, box: list[torch.Tensor]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return box[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, None]:
+        return None, None
 
 
 def _sequence_length(args: Any, kwargs: Any) -> int | None:

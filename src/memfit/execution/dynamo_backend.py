@@ -1,6 +1,7 @@
 """The Dynamo backend: each graph that Dynamo finds becomes a `DynamoGraph`."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,14 +12,16 @@ from torch import fx
 from memfit._torch import capture, equal_graphs, modes
 from memfit._torch.attention import with_eager_attention
 from memfit._torch.capture import NotCapturedError
-from memfit._torch.symbolic import dynamo_example_of, example_of
+from memfit._torch.symbolic import dynamo_example_of
 from memfit.compiler.batch_norm import with_library_batch_norm
 from memfit.compiler.inductor.channels_last import with_channels_last
 from memfit.compiler.joint import Joint
-from memfit.compiler.lower import check_supported, lower
+from memfit.compiler.numbers import Numbers
 from memfit.compiler.partition import partition
 from memfit.compiler.plain_memory import PlainGraph
-from memfit.compiler.symbols import Symbols, varying_symbols
+from memfit.compiler.symbols import Symbols
+from memfit.compiler.template import joint_at, template_of
+from memfit.compiler.trace_cache import lowered_of
 from memfit.execution import interceptor, output_gradients
 from memfit.scheduling.notes import Note, NoteKind
 
@@ -43,9 +46,8 @@ class SharingBackend:
     def compile(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         if (own := equal_graphs.key_of(graph)) is None:
             return backend(graph, example_inputs)
-        if (key := (own, capture.break_reason(graph))) in self._known:
-            equal_graphs.assume(self._known[key][1])
-        else:
+        key = own, capture.break_reason(graph)
+        if key not in self._known or not equal_graphs.assume(self._known[key][1]):
             before = equal_graphs.count_guards()
             self._known[key] = backend(graph, example_inputs), equal_graphs.guards_since(before)
         return self._known[key][0]
@@ -99,18 +101,17 @@ class DynamoGraph:
 
 
 class _Part:
-    """A graph with its joint forward and backward graph, which is lowered for each shape."""
+    """A graph with its joint forward and backward graph, which is evaluated for each shape."""
 
     def __init__(self, graph: fx.GraphModule, inputs: Sequence[Any], is_whole: bool) -> None:
         self._graph, self._is_whole = graph, is_whole
         self._returns_one = isinstance(graph.graph.output_node().args[0], fx.Node)
         self._failure: str | None = None
-        self._lowered = LRUCache[object, tuple[Joint, PlainGraph]](_SHAPES_REMEMBERED)
+        self._joints = LRUCache[object, tuple[Joint, PlainGraph]](_SHAPES_REMEMBERED)
+        self._templates: dict[frozenset[int], tuple[tuple[Any, ...], Joint]] = {}
+        """The template for each set of the step's own inputs, with the sizes it was made at."""
         try:
-            self._captured = capture.trace_joint(graph, inputs)
-            check_supported(self._captured)
-            self._symbols = Symbols(self._captured.graph.graph, example_of)
-            self._varying = varying_symbols(self._captured.graph.graph, self._symbols)
+            self._lowered = lowered_of(graph, inputs)
         except NotCapturedError as error:
             self._failure = str(error)
 
@@ -118,26 +119,26 @@ class _Part:
         active = interceptor.active()
         assert active is not None
         with active.paused():
-            if found := self._lower(args, active):
+            if found := self._joint_for(args, active):
                 results = active.call_graph(*found, args, self._is_whole)
         if not found:
             _note_failure(self._failure)
             return self._graph(*args)
-        if self._captured.leaves_grad_enabled is not None:
-            torch.set_grad_enabled(self._captured.leaves_grad_enabled)
+        if self._lowered.leaves_grad_enabled is not None:
+            torch.set_grad_enabled(self._lowered.leaves_grad_enabled)
         return results[0] if self._returns_one else results
 
-    def _lower(
+    def _joint_for(
         self, args: Sequence[Any], active: interceptor.Interceptor
     ) -> tuple[Joint, PlainGraph] | None:
         if self._failure:
             return None
-        numbers, own = self._symbols.bind(args), active.own_inputs(args)
-        sizes = tuple(value for symbol, value in numbers.items() if symbol not in self._varying)
+        numbers, own = self._lowered.symbols.bind(args), active.own_inputs(args)
+        sizes = tuple(numbers[symbol] for symbol in numbers if symbol not in self._lowered.varying)
         key = sizes, own, active.backend
-        if key not in self._lowered:
+        if key not in self._joints:
             try:
-                joint = lower(self._captured, numbers, self._varying, args, own)
+                joint = joint_at(self._template(sizes, numbers, args, own), numbers, args)
             except NotCapturedError as error:
                 self._failure = str(error)
                 return None
@@ -145,10 +146,18 @@ class _Part:
             rewrite = (
                 with_channels_last if active.backend == "inductor" else with_library_batch_norm
             )
-            self._lowered[key] = rewrite(joint), PlainGraph(self._graph, args)
-        for number in self._lowered[key][0].numbers:
+            self._joints[key] = rewrite(joint), PlainGraph(self._graph, args)
+        for number in self._joints[key][0].numbers:
             number.update(numbers)
-        return self._lowered[key]
+        return self._joints[key]
+
+    def _template(
+        self, sizes: tuple[Any, ...], numbers: Numbers, args: Sequence[Any], own: frozenset[int]
+    ) -> Joint:
+        known = self._templates.get(own)
+        if known is None or any(map(operator.gt, sizes, known[0])):
+            known = self._templates[own] = sizes, template_of(self._lowered, numbers, args, own)
+        return known[1]
 
 
 def _note_failure(reason: str | None) -> None:

@@ -22,7 +22,7 @@ from memfit.compiler import kernels
 from memfit.compiler.draws import Draw, RandomCall
 from memfit.compiler.execute import CallState, OpRun, assemble, resolve
 from memfit.compiler.ir import Op, Ref, Value, mapped, needed_ops
-from memfit.compiler.lower import SMALL_BYTES
+from memfit.compiler.template import SMALL_BYTES
 from memfit.device.lookup import CPU, indexed
 from memfit.execution.graph_call import changed_in_place
 from memfit.execution.storages import StorageTracker

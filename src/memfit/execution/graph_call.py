@@ -1,9 +1,9 @@
 """One call of a captured graph, under autograd.
 
-Each input that takes a gradient passes through an `_InputNode`, and each result through an
-`_OutputNode`. Empty tensors, called tokens, join a result to exactly the inputs that it depends
-on. So autograd reaches the same tensors as in eager code, and gets each gradient as soon as the
-schedule has finished it. A tangent is the gradient that arrives for a result.
+Each input that takes a gradient passes through an `_InputNode`, which small ones share, and each
+result through an `_OutputNode`. Empty tensors, called tokens, join a result to exactly the inputs
+that it depends on. So autograd reaches the same tensors as in eager code, and gets each gradient as
+soon as the schedule hands it over. A tangent is the gradient that arrives for a result.
 """
 
 import weakref
@@ -20,8 +20,9 @@ from memfit._torch.layout import Layout
 from memfit._torch.tensors import storage_key, version_of
 from memfit.compiler import kernels
 from memfit.compiler.execute import CallState, Emit, resolve
-from memfit.compiler.ir import Ref, Varying, mapped
+from memfit.compiler.ir import Ref, mapped
 from memfit.compiler.joint import Joint
+from memfit.compiler.numbers import Varying
 from memfit.scheduling.programs import CallPlan
 
 
@@ -90,8 +91,10 @@ class GraphRun:
         with torch.enable_grad():
             # Autograd runs the newest node first, and so will ask in the schedule's order.
             expected = dict.fromkeys([*self.plan.backward.emitted, *joint.gradient_order])
-            tokens = {k: _InputNode.apply(self, k, args[k]) for k in reversed(expected)}
-            self._input_nodes = {k: weakref.ref(token.grad_fn) for k, token in tokens.items()}
+            tokens = {}
+            for batch in dict.fromkeys(joint.gradient_batches[k] for k in reversed(expected)):
+                token = tokens[batch[0]] = _InputNode.apply(self, batch, *(args[k] for k in batch))
+                self._input_nodes |= dict.fromkeys(batch, weakref.ref(token.grad_fn))
             for number in joint.tangents:
                 if joint.results[number].requires_grad:
                     own = (t for k, t in tokens.items() if number in joint.reached_by[k])
@@ -220,12 +223,15 @@ class GraphRun:
         for number in list(tangents):
             value = joint.tangents[number]
             state.tensors[value] = _with_layout(tangents.pop(number), joint.values[value].layout)
-        running = plan.backward.start(state)
+        running, handed = plan.backward.start(state), set()
         while emit := _without_autocast(running):
             yield emit.input, state.tensors.pop(emit.value).detach()
-            value = joint.inputs[emit.input]
-            if value in state.tensors and version_of(state.tensors[value]) != self._versions[value]:
-                raise changed_in_place()
+            handed.add(emit.input)
+            if handed.issuperset(batch := joint.gradient_batches[emit.input]):
+                # A hook may have stepped these inputs by now.
+                read = (value for k in batch if (value := joint.inputs[k]) in state.tensors)
+                if any(version_of(state.tensors[v]) != self._versions[v] for v in read):
+                    raise changed_in_place()
 
     def end_pass(self) -> None:
         if self._pass is not None:
@@ -269,18 +275,18 @@ class _WriteBack(Function):
 
 
 class _InputNode(Function):
-    """Turns an input into a token. Its backward pass asks the run for that input's gradient."""
+    """Turns some inputs into a token. Its backward pass asks the run for their gradients."""
 
     @staticmethod
-    def forward(ctx: Any, run: GraphRun, number: int, tensor: torch.Tensor) -> torch.Tensor:
-        ctx.run, ctx.number = run, number
+    def forward(ctx: Any, run: GraphRun, numbers: Sequence[int], *tensors: Any) -> torch.Tensor:
+        ctx.run, ctx.numbers = run, numbers
         ctx.set_materialize_grads(False)
-        return torch.empty(0, device=tensor.device)
+        return torch.empty(0, device=tensors[0].device)
 
     @staticmethod
-    def backward(ctx: Any, *_: Any) -> tuple[None, None, torch.Tensor | None]:
+    def backward(ctx: Any, *_: Any) -> tuple[torch.Tensor | None, ...]:
         try:
-            return None, None, ctx.run.gradient(ctx.number)
+            return None, None, *map(ctx.run.gradient, ctx.numbers)
         except Exception as error:
             ctx.run.end_pass()
             raise ctx.run.supervisor.failed(error)  # noqa: B904

@@ -13,8 +13,8 @@ import torch
 from memfit._torch import capture, distributed, modes, tensors
 from memfit.compiler.ir import Ref, leaves
 from memfit.compiler.joint import Joint
-from memfit.compiler.lower import SMALL_BYTES
 from memfit.compiler.plain_memory import PlainGraph
+from memfit.compiler.template import SMALL_BYTES
 from memfit.execution.eager_replay import EagerSegment, Handle, is_small_state
 from memfit.execution.eager_segment import SegmentRecorder
 from memfit.execution.graph_call import BackwardSupervisor, GraphRun

@@ -38,8 +38,8 @@ class Frontier:
         self.graph, self._solver = graph, solver
         self._tables = tables_of(graph)
         self._own = measured(self._tables, np.arange(len(graph.operators)))
-        self.warm_start: Callable[[Frontier], Frontier | None] | None = None
-        """Finds a frontier of the same operators at other sizes, whose orders replace a search."""
+        self.warm_start: Callable[[Frontier], Sequence[np.ndarray] | None] | None = None
+        """Finds orders of the same operators at other sizes, which replace a search."""
         self.on_search: Callable[[Frontier], None] | None = None
         """Is called once the frontier has been searched for or read from disk."""
         self._found: Pareto | None = None
@@ -66,6 +66,9 @@ class Frontier:
     def points(self, progress: Progress | None = None) -> list[Point]:
         """Returns every point of the frontier, by falling peak and rising extra time."""
         return [Point(*found[:2]) for found in self._solved(progress).by_falling_peak()]
+
+    def orders(self) -> list[np.ndarray]:
+        return [found.order for found in self._solved(None).by_falling_peak()]
 
     def least_extra_seconds(self, budget_bytes: int) -> float:
         """Returns a lower bound on the extra time of any schedule within the budget."""
@@ -101,9 +104,8 @@ class Frontier:
     def _solved(self, progress: Progress | None) -> Pareto:
         """Returns the Pareto set: from a warm start, else from disk, else from a new search."""
         g = self._tables
-        if self._found is None and self.warm_start and (other := self.warm_start(self)):
-            similar = other._solved(None).by_falling_peak()
-            self._found = self._measured([found.order for found in similar])
+        if self._found is None and self.warm_start and (similar := self.warm_start(self)):
+            self._found = self._measured(similar)
             self._found.add(self._own)
             self._is_warm = True
             self._settle(self._found)
@@ -112,7 +114,7 @@ class Frontier:
             orders = cache.read(path) if self.graph.operators else [self._own.order]
             if orders is None:
                 self._found = Pareto(self._solve(progress))
-                cache.write(path, self._found.by_falling_peak())
+                cache.write(path, self.orders())
             else:
                 self._found = self._measured(orders)
             self._settle(self._found)

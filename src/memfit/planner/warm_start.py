@@ -2,12 +2,15 @@
 
 Batches of different lengths give such graphs. An order that is valid for one is valid for all, so
 it only has to be measured again. It may be slower than what a search of its own would find.
+A long graph also finds the searches of earlier processes, whose first batch had another length.
 """
 
 import math
 
+import numpy as np
 from cachetools import FIFOCache
 
+from memfit.planner import cache
 from memfit.planner.frontier import Frontier
 from memfit.planner.graph import Graph, Operator, Rerun
 
@@ -17,6 +20,7 @@ _NEAR = 1.5
 Further apart, the shares of attention and of the weights change what is cheap to recompute.
 """
 _SAME, _LONG = 1.03, 2000
+_LEVEL_RATIO = 1.2
 _REMEMBERED = 32
 
 
@@ -35,10 +39,15 @@ class WarmStart:
         return frontier
 
     def _note(self, frontier: Frontier) -> None:
-        self._searched[frontier] = hash(_outline(frontier.graph))
+        outline = _outline(frontier.graph)
+        self._searched[frontier] = hash(outline)
+        if len(outline) > _LONG:
+            cache.write(
+                cache.path_for_outline((outline, round(_level(frontier)))), frontier.orders()
+            )
 
-    def _nearest(self, frontier: Frontier) -> Frontier | None:
-        """Returns the searched frontier with the same structure and the nearest peak, or None."""
+    def _nearest(self, frontier: Frontier) -> list[np.ndarray] | None:
+        """Returns the orders of the searched graph with this structure and the nearest peak."""
 
         def distance(other: Frontier) -> float:
             return abs(math.log((other.unfitted_bytes + 1) / (frontier.unfitted_bytes + 1)))
@@ -53,7 +62,19 @@ class WarmStart:
         seconds = frontier.graph.cost_seconds
         others = (own for own in near if own.graph.cost_seconds != seconds or distance(own) < least)
         best = min(others, key=distance, default=None)
-        return best if best and _outline(best.graph) == outline else None
+        if best and _outline(best.graph) == outline:
+            return best.orders()
+        if len(outline) <= _LONG or key in self._searched.values():
+            return None
+        level = _level(frontier)
+        levels = sorted((math.floor(level), math.ceil(level)), key=lambda own: abs(own - level))
+        stored = (cache.read(cache.path_for_outline((outline, own))) for own in levels)
+        return next(filter(None, stored), None)
+
+
+def _level(frontier: Frontier) -> float:
+    """Graphs whose peaks round to the same level share a file."""
+    return math.log(frontier.unfitted_bytes + 1, _LEVEL_RATIO)
 
 
 def _outline(graph: Graph) -> tuple[object, ...]:
@@ -68,4 +89,4 @@ def _outline(graph: Graph) -> tuple[object, ...]:
             return op.inputs
         return tuple(own for own in op.inputs if own not in once)
 
-    return tuple((inputs(op), op.outputs, op.rerun, op.part) for op in graph.operators)
+    return tuple((inputs(op), op.outputs, int(op.rerun), op.part) for op in graph.operators)

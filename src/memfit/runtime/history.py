@@ -29,6 +29,8 @@ from memfit.training.optimizer_memory import Optimizers
 _SIGNATURES_REMEMBERED = 256
 _RANGE = 0.8
 """A plan serves batches with at least this share of its activations. Smaller ones get their own."""
+_COMPILED_RANGE = 0.4
+"""The same for Inductor, where a new plan takes a new compile."""
 _PROOFS = 2
 """A kind of step is measured until it has kept its budget this often, with no new correction."""
 _MEASURING_SHARE = 0.0025
@@ -106,6 +108,9 @@ class StepHistory:
         if self.has_completed(signature):
             return signature, 1
         others = [other for other, known in self.known.items() if known.has_completed]
+        # Once Dynamo has a graph with symbolic sizes, it no longer uses one for a single size.
+        alike = (own for own in others if own.context == signature.context)
+        others = [own for own in alike if self.known[own].outcome.trace.has_symbols] or others
         ranked = ((signature.growth_from(own), own.growth_from(signature), own) for own in others)
         growth, _, nearest = min(ranked, key=lambda row: row[:2], default=(math.inf, 0, signature))
         if growth == math.inf:
@@ -133,10 +138,12 @@ class StepHistory:
         self.known[signature.of_trace] = KnownStep(unplanned, self.has_completed(signature), stacks)
 
     def _is_in_range(self, outcome: StepOutcome, planned: Trace) -> bool:
-        """Whether a plan of its own would gain little: not compiled code, nor a plain step."""
+        """Whether a plan of its own would gain little, and it could not be a plain step either."""
         own_bytes, planned_bytes = outcome.trace.activation_bytes, planned.activation_bytes
         headroom_bytes = outcome.baseline.headroom_bytes(outcome.budget_bytes)
-        is_near = own_bytes >= _RANGE * planned_bytes and self.scheduler.backend == "eager"
+        if self.scheduler.backend == "inductor":
+            return planned.is_symbolic and own_bytes >= _COMPILED_RANGE * planned_bytes
+        is_near = own_bytes >= _RANGE * planned_bytes
         return is_near and not own_bytes <= headroom_bytes < planned_bytes
 
     def capture_whole(self) -> None:

@@ -161,7 +161,9 @@ class Step:
             headroom_bytes = min(headroom_bytes, problem.leanest.peak_bytes)
         if self.reservation:
             headroom_bytes = self.reservation.usable_bytes(problem, headroom_bytes)
-        may_compile = not self.is_first and self.like == self.signature
+        may_compile = not self.is_first and (
+            self.like == self.signature or problem.trace.is_symbolic
+        )
         return self.history.scheduler.plan(problem, headroom_bytes, trial_bytes, may_compile)
 
     def unfinished_others(self) -> list["Step"]:

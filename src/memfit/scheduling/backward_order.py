@@ -1,6 +1,6 @@
 """Decides where a call's backward pass recomputes what it lacks, and hands over each gradient."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from memfit.compiler.inductor.fusion import Kernel
 from memfit.compiler.ir import Op
@@ -36,22 +36,26 @@ def with_missing(
 
 def due_after(
     passes: Passes,
-    gradients: Collection[int],
+    batches: Mapping[int, object],
     weights: Mapping[int, int],
     kernels: Mapping[Op, Kernel | None],
 ) -> dict[Op, list[int]]:
     """The gradients that are handed over after each operator, in the order they are made.
 
+    `batches` names the batch of each gradient, which is handed over when all of it is complete.
     `weights` has the value that each stepped gradient changes. Such a gradient waits until
     nothing that follows could be recomputed from its weight.
     """
     needed_until = _needed_until(passes, kernels) if weights else {}
-    due: dict[Op, list[int]] = {}
-    last = 0
+    last, ends = 0, dict[int, int]()
     for at, op in enumerate(passes.backward):
-        for value in filter(gradients.__contains__, op.writes):
+        for value in filter(batches.__contains__, op.writes):
             last = max(last, at, needed_until.get(weights[value], 0) if value in weights else 0)
-            due.setdefault(passes.backward[last], []).append(value)
+            ends[value] = last
+    batch_ends = {batches[value]: at for value, at in ends.items()}
+    due: dict[Op, list[int]] = {}
+    for value in ends:
+        due.setdefault(passes.backward[batch_ends[batches[value]]], []).append(value)
     return due
 
 

@@ -1,4 +1,4 @@
-"""Which shapes Inductor compiles. Its code is for one shape, and takes minutes to make."""
+"""Which plans Inductor compiles. That takes minutes, so a changing shape must not ask for many."""
 
 import warnings
 from collections import Counter
@@ -12,7 +12,7 @@ _NOTE = "this shape runs on PyTorch's own kernels, since Inductor compiles only 
 
 
 class CompiledShapes:
-    """Admits the first few shapes at once, and others once they have come up often enough."""
+    """Admits ranges of sizes and the first few shapes at once, and others once they are common."""
 
     def __init__(self) -> None:
         self._compiled: set[int] = set()
@@ -21,7 +21,8 @@ class CompiledShapes:
     def admits(self, trace: Trace) -> bool:
         """Says whether to compile this step. It counts the step, so ask once for each."""
         key, count = _key(trace), len(self._compiled)
-        if count < _AT_ONCE or (count < _AT_MOST and self._waiting[key] >= _STEPS_TO_EARN):
+        is_worth = trace.is_symbolic or self._waiting[key] >= _STEPS_TO_EARN
+        if count < _AT_ONCE or (count < _AT_MOST and is_worth):
             self._compiled.add(key)
         if key in self._compiled:
             return True

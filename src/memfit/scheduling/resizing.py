@@ -7,6 +7,7 @@ is smaller. So one plan serves a range of lengths, and only the sizes in its pro
 import dataclasses
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from memfit.compiler import kernels
 from memfit.compiler.execute import OpRun, run_of
@@ -14,7 +15,7 @@ from memfit.compiler.ir import Op
 from memfit.compiler.joint import Joint
 from memfit.compiler.program import has_same_source
 from memfit.compiler.slicing.loop import Loop
-from memfit.compiler.slicing.resizing import LoopResizer
+from memfit.compiler.slicing.resizing import LoopResizer, with_programs_of
 from memfit.scheduling.programs import CallPlan
 
 
@@ -39,12 +40,19 @@ class _Resizer:
             self._ops.update(zip(*pruned, strict=True))
             try:
                 forward, backward = (
-                    own.with_runs(self._run) for own in (plan.forward, plan.backward)
+                    own.with_items(self._item) for own in (plan.forward, plan.backward)
                 )
                 self._plans[plan] = dataclasses.replace(plan, forward=forward, backward=backward)
             except _MismatchError:
                 self._plans[plan] = None
         return self._plans[plan]
+
+    def _item(self, planned: Any) -> Any:
+        """An item that is no run of an operator is a compiled piece."""
+        item = self._run(planned) if isinstance(planned, OpRun) else planned.at(self._joint)
+        if item is None:
+            raise _MismatchError
+        return item
 
     def _run(self, planned: OpRun) -> OpRun:
         if (run := self._runs.get((planned.op, planned.call))) is None:
@@ -60,6 +68,8 @@ class _Resizer:
             raise _MismatchError
         if planned.call is planned.op.target or kernels.is_custom_op(op.target):
             return run_of(op, values, op.target)
+        if isinstance(planned.call, Loop):
+            return run_of(op, values, with_programs_of(planned.call, op))
         if planned.call not in kernels.in_place_forms(op, values).values():
             raise _MismatchError
         return run_of(op, values, planned.call)
@@ -69,10 +79,7 @@ _resizers = weakref.WeakKeyDictionary[Joint, _Resizer]()
 
 
 def resized(plan: CallPlan, planned: Joint, joint: Joint) -> CallPlan | None:
-    """Returns the plan that was made for `planned` at the sizes of `joint`, which is within it.
-
-    The plan must not be compiled.
-    """
+    """Returns the plan that was made for `planned` at the sizes of `joint`, which is within it."""
     if joint is planned:
         return plan
     resizer = _resizers.get(joint)

@@ -52,8 +52,6 @@ class ExecutionPlan:
         """Returns a call's programs at the sizes of `joint`, or None if they cannot be resized."""
         call = self.problem.trace.calls[index]
         assert isinstance(call, GraphCall)
-        if self.is_compiled and joint is not call.joint:
-            return None
         return resized(self.calls[index], call.joint, joint)
 
     def covers(self, call: int) -> bool:

@@ -398,7 +398,8 @@ class _StepGraphBuilder:
         present = None if held is None else held.union(joint.tangents.values())
         stepped = (pair for pair in emits.items() if ~flows[pair[1]].target in self.stepped)
         weights = {value: joint.inputs[number] for value, number in stepped}
-        due = due_after(Passes(forward, ops), emits, weights, self.kernels)
+        batches = {value: joint.gradient_batches[number] for value, number in emits.items()}
+        due = due_after(Passes(forward, ops), batches, weights, self.kernels)
         for op in ops if present is None else with_missing(forward, ops, present):
             is_replay = held is not None and op.rerun is Rerun.AFTER_FIRST
             rerun = Rerun.FREELY if is_replay else op.rerun

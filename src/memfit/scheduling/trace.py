@@ -156,6 +156,16 @@ class Trace:
         ops = (op for joint in joints for op in (*joint.forward, *joint.full_backward))
         return any(is_custom_op(op.target) for op in ops)
 
+    @functools.cached_property
+    def has_symbols(self) -> bool:
+        return any(call.joint.symbols for call in self.calls if isinstance(call, GraphCall))
+
+    @functools.cached_property
+    def is_symbolic(self) -> bool:
+        """Whether code that is compiled for it also serves other sizes."""
+        joints = (call.joint for call in self.calls if isinstance(call, GraphCall))
+        return self.has_symbols and all(joint.template for joint in joints if joint.symbols)
+
     @property
     def has_segments(self) -> bool:
         return any(isinstance(call, EagerCall) for call in self.calls)

@@ -9,53 +9,30 @@ masks, which PyTorch's own kernel must draw, are drawn before the piece that use
 """
 
 import dataclasses
-import operator
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
 from memfit._torch.inductor import Compiled, compile_graph
-from memfit._torch.layout import Layout
 from memfit._torch.modes import fake_mode, without_autocast, without_modes
-from memfit._torch.origins import mark_line
-from memfit._torch.tensors import is_operator, name_of, returns_list, storage_key
+from memfit._torch.tensors import storage_key
 from memfit.compiler import kernels
 from memfit.compiler.costs.model import Costs
-from memfit.compiler.execute import CallState, Emit, OpRun, as_traced, footprints
+from memfit.compiler.execute import Emit, OpRun, as_traced, footprints
 from memfit.compiler.fake_memory import FakeMemoryTracker
-from memfit.compiler.ir import Op, Ref, Value, mapped
+from memfit.compiler.inductor.pieces import Piece, example_of, graph_of, sizes_of
+from memfit.compiler.ir import Op, Value, leaves
 from memfit.compiler.joint import Joint, Source
+from memfit.compiler.numbers import Scalar
 from memfit.compiler.program import Item, Program
-from memfit.compiler.slicing.loop import Loop
-from memfit.device.lookup import backend_of
+from memfit.compiler.slicing.loop import Loop, is_aligned
 
 _LONGEST_PIECE = 96
 """The most operators that are compiled together."""
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """Consecutive operators of a program, compiled into one function."""
-
-    compiled: Compiled
-    inputs: tuple[int, ...]
-    outputs: tuple[tuple[int, Value], ...]
-    frees: tuple[int, ...]
-    source: Source
-
-    def __call__(self, state: CallState) -> None:
-        tensors = state.tensors
-        arguments = [tensors[value] for value in self.inputs]
-        for value in self.frees:
-            del tensors[value]
-        results = self.compiled.run(arguments)
-        for (value, traced), tensor in zip(self.outputs, results, strict=True):
-            tensors[value] = as_traced(tensor, traced)
 
 
 class Inductor:
@@ -63,7 +40,8 @@ class Inductor:
 
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
-        self._compiled: dict[str, Compiled | None] = {}
+        self._compiled: dict[str, list[Compiled] | None] = {}
+        """The code for each graph, in one version for each range of sizes, or None if it fails."""
         self.failure: str | None = None
         """The first error that Inductor raised, if any."""
 
@@ -73,19 +51,30 @@ class Inductor:
         """Returns a compiler for the programs of one schedule."""
         return ScheduleCompiler(self, headroom_bytes, trial_bytes, is_fused, steps)
 
-    def compiled(self, graph: fx.Graph, inputs: Sequence[Value]) -> Compiled | None:
+    def compiled(
+        self, graph: fx.Graph, inputs: Sequence[Value], sizes: dict[Any, int]
+    ) -> Compiled | None:
         """Returns the generated code for a graph, or None if Inductor fails on it."""
-        key = f"{[(node.target, node.args, node.kwargs) for node in graph.nodes]}{inputs}"
-        if key not in self._compiled:
-            try:
-                code = compile_graph(graph, lambda: [value.layout.empty() for value in inputs])
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                code = None
-                self._report(error)
-            self._compiled[key] = code
-        return self._compiled[key]
+        nodes = [(node.target, node.args, node.kwargs) for node in graph.nodes]
+        key, numbers = f"{nodes}{inputs}{list(sizes)}", list(sizes.values())
+        if (versions := self._compiled.setdefault(key, [])) is None:
+            return None
+        if found := next((code for code in versions if code.holds_at(numbers)), None):
+            return found
+
+        def make_inputs(symbolic: Sequence[Any]) -> list[torch.Tensor]:
+            symbols = dict(zip(sizes, symbolic, strict=True))
+            return [example_of(value.layout, symbols) for value in inputs]
+
+        try:
+            versions.append(compile_graph(graph, numbers, make_inputs))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self._compiled[key] = None
+            self._report(error)
+            return None
+        return versions[-1]
 
     def build(self, pieces: Sequence[Compiled]) -> bool:
         """Builds the pieces' kernels in parallel, and returns whether all succeeded.
@@ -101,7 +90,9 @@ class Inductor:
             except Exception as error:
                 failed.append(piece)
                 self._report(error)
-        self._compiled = {k: None if code in failed else code for k, code in self._compiled.items()}
+        for key, versions in self._compiled.items():
+            if any(code in failed for code in versions or ()):
+                self._compiled[key] = None
         return not failed
 
     def _report(self, error: Exception) -> None:
@@ -201,7 +192,9 @@ class ScheduleCompiler:
         items: list[Item] = []
         start = 0
         for at, item in enumerate(program):
-            if isinstance(item, OpRun) and not (_may_compile(item) or _is_blind_draw(item)):
+            if isinstance(item, OpRun) and not (
+                _may_compile(item.op, joint) or _is_blind_draw(item)
+            ):
                 items += cut(start, at)
                 items.append(self._with_compiled_slices(joint, item, before_bytes[at], show))
                 start = at + 1
@@ -220,7 +213,7 @@ class ScheduleCompiler:
     ) -> OpRun:
         """Compiles the bodies of a loop over slices. Other runs are returned unchanged."""
         loop, size = run.op.target, self._inductor.costs.size
-        if not isinstance(loop, Loop) or not _is_aligned(run.op, loop):
+        if not isinstance(loop, Loop) or not is_aligned(run.op, loop):
             return run
         self._operators -= 1
         held_bytes = before_bytes + loop.sums_bytes(size)
@@ -233,15 +226,16 @@ class ScheduleCompiler:
             bodies.append(dataclasses.replace(body, program=program))
         return dataclasses.replace(run, call=dataclasses.replace(loop, bodies=tuple(bodies)))
 
-    def _piece(self, joint: Joint, runs: Sequence[OpRun], before_bytes: int) -> _Piece | None:
+    def _piece(self, joint: Joint, runs: Sequence[OpRun], before_bytes: int) -> Piece | None:
         """Compiles the runs as one piece. Returns None if that fails or would break the budget."""
-        graph, inputs, outputs, frees = _as_graph(runs)
-        compiled = self._inductor.compiled(graph, [joint.values[value] for value in inputs])
+        sizes, values = sizes_of(joint), (joint.template or joint).values
+        graph, inputs, outputs, frees = graph_of(runs, list(sizes), joint.in_template)
+        compiled = self._inductor.compiled(graph, [values[value] for value in inputs], sizes)
         if compiled is None:
             return None
         traced = tuple((value, joint.values[value]) for value in outputs)
         source = Source(joint.capture, tuple(run.op for run in runs))
-        piece = _Piece(compiled, inputs, traced, frees, source)
+        piece = Piece(compiled, sizes, inputs, traced, frees, source)
         growth_bytes = self._growth_bytes(joint, piece)
         if growth_bytes is None or before_bytes + growth_bytes > self._headroom_bytes:
             return None
@@ -250,7 +244,7 @@ class ScheduleCompiler:
         self._pieces.append(compiled)
         return piece
 
-    def _growth_bytes(self, joint: Joint, piece: _Piece) -> int | None:
+    def _growth_bytes(self, joint: Joint, piece: Piece) -> int | None:
         """Finds by a dry run how far the piece's memory rises above what it starts with.
 
         Returns None if the piece cannot be used, because a result is aliased or too large.
@@ -268,6 +262,7 @@ class ScheduleCompiler:
                     tracker.count(arguments[at], joint.values[value].nbytes)
             given = [weakref.ref(tensor.untyped_storage()) for tensor in arguments]
             start_bytes = tracker.live_bytes
+            arguments[:0] = piece.sizes.values()  # type: ignore[assignment]
             with tracker.watcher:
                 results = list(piece.compiled.dry_run(arguments))
                 for at, (_, output) in enumerate(piece.outputs):
@@ -283,16 +278,16 @@ class ScheduleCompiler:
         return tracker.peak_bytes - start_bytes
 
 
-def _may_compile(run: OpRun) -> bool:
-    """Whether the run can be part of a piece.
+def _may_compile(op: Op, joint: Joint) -> bool:
+    """Whether the operator can be part of a piece.
 
     Random operators stay eager so that they repeat exactly, and so does whatever may have side
     effects. An operator also stays eager if the views that lead to an argument are unknown.
     """
-    op = run.op
     if isinstance(op.target, Loop) or not all(ref.is_whole or ref.views for ref in op.refs):
         return False
-    if op.has_varying_numbers:
+    own = joint.in_template(op)
+    if op.has_varying_numbers or leaves(Scalar, (own.args, own.kwargs)):
         return False
     may_have_effects = kernels.is_custom_op(op.target) or not op.writes
     is_private_copy = op.target is kernels.snapshot
@@ -314,18 +309,6 @@ def _may_go_first(runs: Sequence[OpRun]) -> bool:
     return True
 
 
-def _is_aligned(op: Op, loop: Loop) -> bool:
-    """Whether every slice of the loop's tensors starts at an aligned address.
-
-    On a GPU, generated code copies a misaligned input, and a dry run would not show that copy.
-    """
-    offsets = [(ref.layout.device, ref.offset_bytes) for ref in op.refs]
-    for body in loop.bodies:
-        for _, _, layout, pitch in body.windows:
-            offsets += ((layout.device, k * pitch * layout.dtype.itemsize) for k in body.starts)
-    return not any(n % backend_of(device).kernels.input_alignment_bytes for device, n in offsets)
-
-
 def _best_cut(program: Sequence[OpRun | Emit], start: int, stop: int) -> int:
     """Chooses where to halve a piece: near the middle, where the least fusion is lost."""
     margin = max((stop - start) // 4, 1)
@@ -341,56 +324,3 @@ def _crossing_bytes(program: Sequence[OpRun | Emit], at: int, start: int) -> int
     made = {value: own.nbytes for run in earlier for value, own in filter(None, run.outputs)}
     later = (run for run in program[at : at + 12] if isinstance(run, OpRun))
     return sum(made.pop(value, 0) for run in later for value in run.frees)
-
-
-def _as_graph(
-    runs: Sequence[OpRun],
-) -> tuple[fx.Graph, tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
-    """Returns the runs as an FX graph, its input and output values, and the inputs it frees."""
-    graph = fx.Graph()
-    nodes: dict[int, fx.Node] = {}
-    written: set[int] = set()
-    for run in runs:
-        for value in run.op.reads:
-            if value not in written and value not in nodes:
-                nodes[value] = graph.placeholder(f"input_{len(nodes)}")
-        written.update(run.op.writes)
-    inputs, frees = tuple(nodes), []
-    made: dict[int, None] = {}
-
-    def view(ref: Ref) -> fx.Node:
-        node = nodes[ref.value]
-        for step in ref.views:
-            node = graph.call_function(step.target, (node, *step.args), dict(step.kwargs))
-        return node
-
-    for number, run in enumerate(runs):
-        op = run.op
-        args, kwargs = mapped(Ref, view, (op.args, dict(op.kwargs)))
-        result = _node_for(graph, op.target, args, kwargs)
-        mark_line(result, "piece", number)
-        for at, output in enumerate(op.outputs):
-            if output is not None:
-                is_one = len(op.outputs) == 1 and not returns_list(op.target)
-                node = result if is_one else graph.call_function(operator.getitem, (result, at))
-                mark_line(node, "piece", number)
-                nodes[output], made[output] = node, None
-        for value in run.frees:
-            if value in made:
-                del made[value]
-            else:
-                frees.append(value)
-    graph.output(tuple(nodes[value] for value in made))
-    return graph, inputs, tuple(made), tuple(frees)
-
-
-def _node_for(graph: fx.Graph, target: Any, args: Any, kwargs: Any) -> fx.Node:
-    """Adds a call to the graph. An FX node cannot hold a `Layout`, so that is passed by field."""
-    if is_operator(target):
-        return graph.call_function(target, args, kwargs)
-    *rest, layout = args
-    return graph.call_function(_with_layout, (name_of(target), *layout, *rest))
-
-
-def _with_layout(name: str, shape: Any, stride: Any, dtype: Any, device: Any, *args: Any) -> Any:
-    return getattr(kernels, name)(*args, Layout(tuple(shape), tuple(stride), dtype, device))

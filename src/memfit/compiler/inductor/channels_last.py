@@ -31,9 +31,7 @@ def with_channels_last(joint: Joint) -> Joint:
     rewrite = _ChannelsLast(joint)
     forward = rewrite.run(joint.forward, joint.result_values)
     backward = rewrite.run(joint.full_backward, frozenset(joint.gradients.values()))
-    return dataclasses.replace(
-        joint, values=tuple(rewrite.values), forward=forward, full_backward=backward, _backwards={}
-    )
+    return joint.rewritten(values=tuple(rewrite.values), forward=forward, full_backward=backward)
 
 
 def _is_convolution(op: Op) -> bool:

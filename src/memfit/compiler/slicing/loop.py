@@ -12,6 +12,7 @@ from memfit.compiler.execute import CallState, OpRun, footprints
 from memfit.compiler.ir import Op, Value
 from memfit.compiler.joint import Joint
 from memfit.compiler.program import Program
+from memfit.device.lookup import backend_of
 
 _PYTHON_SECONDS = 1.5e-5
 """The interpreter's overhead for each operator of each slice."""
@@ -118,6 +119,18 @@ class Loop:
 def stood_for(op: Op) -> tuple[Op, ...]:
     """Returns the operators that a loop stands for, or else the operator itself."""
     return op.target.ops if isinstance(op.target, Loop) else (op,)
+
+
+def is_aligned(op: Op, loop: Loop) -> bool:
+    """Whether every slice of the loop's tensors starts at an aligned address.
+
+    On a GPU, generated code copies a misaligned input, and a dry run would not show that copy.
+    """
+    offsets = [(ref.layout.device, ref.offset_bytes) for ref in op.refs]
+    for body in loop.bodies:
+        for _, _, layout, pitch in body.windows:
+            offsets += ((layout.device, k * pitch * layout.dtype.itemsize) for k in body.starts)
+    return not any(n % backend_of(device).kernels.input_alignment_bytes for device, n in offsets)
 
 
 def _run(body: Body, tensors: Sequence[torch.Tensor]) -> None:

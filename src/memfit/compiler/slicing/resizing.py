@@ -1,5 +1,6 @@
 """Builds a loop over slices again for smaller sizes, with the choices that were made for it."""
 
+import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from memfit.compiler.joint import Joint
 from memfit.compiler.slicing import rules
 from memfit.compiler.slicing.body import loop_of
 from memfit.compiler.slicing.groups import Group, GroupFinder, Seed
-from memfit.compiler.slicing.loop import Loop
+from memfit.compiler.slicing.loop import Body, Loop, is_aligned
 from memfit.compiler.slicing.sections import Section
 from memfit.compiler.slicing.stages import Stage, staged
 
@@ -81,6 +82,23 @@ class LoopResizer:
             yield seed._replace(outer=seed.outer * new // old)
         if old != new:
             yield seed
+
+
+def with_programs_of(compiled: Loop, op: Op) -> Loop:
+    """Gives a resized loop the compiled program of each body that has kept its sizes."""
+    loop = op.target
+    assert isinstance(loop, Loop)
+
+    def outline(body: Body) -> object:
+        ops = [(own.target, own.args, own.kwargs, own.outputs) for own in body.joint.forward]
+        return body.joint.values, ops
+
+    def with_program(body: Body) -> Body:
+        same = (own for own in compiled.bodies if outline(own) == outline(body))
+        return dataclasses.replace(body, program=next(same, body).program)
+
+    bodies = map(with_program, loop.bodies) if is_aligned(op, loop) else loop.bodies
+    return dataclasses.replace(loop, bodies=tuple(bodies))
 
 
 def _held_bytes(op: Op) -> int:
