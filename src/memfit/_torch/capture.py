@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -49,6 +49,11 @@ class Captured:
 
     graph: fx.GraphModule
     inputs: tuple[fx.Node, ...]
+    paths: tuple[tuple[int, tuple[str, ...]], ...]
+    """For each input, the argument that it comes from, and the attributes that lead from there.
+
+    A tensor subclass, such as a quantised weight, gives one input for each tensor inside it.
+    """
     results: tuple[Result, ...]
     result_nodes: tuple[Any, ...]
     tangents: dict[int, fx.Node]
@@ -79,6 +84,16 @@ def is_compiling() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
+def copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, copies := dict[fx.Node, fx.Node]()))
+    for node in module.graph.find_nodes(op="placeholder"):
+        vars(copies[node]).update({k: v for k, v in vars(node).items() if k == "_dynamo_source"})
+    copy = fx.GraphModule(module, graph)
+    copy.meta.update(module.meta)
+    return copy
+
+
 def inputs_of_part(part: fx.GraphModule) -> list[Any]:
     """Returns fake inputs for a part of a graph from Dynamo. Call it inside a backend."""
     mode: Any = torch._guards.TracingContext.get().fake_mode
@@ -107,7 +122,7 @@ def trace_joint(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Capture
     name = str(torch._guards.CompileContext.current_compile_id())
     own = (event for event in seen if isinstance(event, Capture) and event.name == name)
     metadata = joint._aot_state.fw_metadata
-    return _describe(joint.graph_module, metadata, len(example_inputs), next(own, Capture(name)))
+    return _describe(joint.graph_module, metadata, next(own, Capture(name)))
 
 
 @contextlib.contextmanager
@@ -128,14 +143,15 @@ def _native_upsampling() -> Iterator[None]:
         yield
 
 
-def _describe(graph: Any, metadata: Any, input_count: int, capture: Capture) -> Captured:
+def _describe(graph: Any, metadata: Any, capture: Capture) -> Captured:
     """Sorts a joint graph's inputs and outputs by the roles that AOTAutograd gives them."""
     placeholders = graph.graph.find_nodes(op="placeholder")
     roles = [node.meta.get("desc") for node in placeholders]
-    if roles[:input_count] != [descriptors.PlainAOTInput(k) for k in range(input_count)] or not all(
-        isinstance(role, descriptors.TangentAOTInput) for role in roles[input_count:]
-    ):
-        raise NotCapturedError("tensor subclasses, effects, or changed inputs that overlap")
+    input_count = sum(not _is_tangent(role) for role in roles)
+    paths = tuple(map(_path_of, roles[:input_count]))
+    positions = {index: at for at, (index, inside) in enumerate(paths) if not inside}
+    if not all(isinstance(role, descriptors.TangentAOTInput) for role in roles[input_count:]):
+        raise NotCapturedError("an output is a tensor subclass or an effect")
     for info in metadata.input_info:
         if info.mutates_metadata or info.mutation_inductor_storage_resize:
             raise NotCapturedError("an input's shape or storage is changed in place")
@@ -145,7 +161,7 @@ def _describe(graph: Any, metadata: Any, input_count: int, capture: Capture) -> 
     for role, node in zip(output.meta["desc"], output.args[0], strict=True):
         if isinstance(role, descriptors.GradAOTOutput):
             if node is not None:
-                gradients[role.grad_of.idx] = node  # type: ignore[attr-defined]
+                gradients[_position(role.grad_of.idx, positions)] = node  # type: ignore[attr-defined]
         elif role is not None:
             forward[role] = node
     _tag_backward_nodes(graph.graph, forward.values())
@@ -154,7 +170,8 @@ def _describe(graph: Any, metadata: Any, input_count: int, capture: Capture) -> 
     return Captured(
         graph=graph,
         inputs=tuple(placeholders[:input_count]),
-        results=tuple(_result(role, forward[role], metadata) for role in order),
+        paths=paths,
+        results=tuple(_result(role, forward[role], metadata, positions) for role in order),
         result_nodes=tuple(forward.values()),
         tangents=tangents,
         gradients=gradients,
@@ -162,6 +179,25 @@ def _describe(graph: Any, metadata: Any, input_count: int, capture: Capture) -> 
         owner=_frame_owner(),
         capture=capture,
     )
+
+
+def _is_tangent(role: Any) -> bool:
+    return role is not None and role.is_tangent()
+
+
+def _path_of(role: Any) -> tuple[int, tuple[str, ...]]:
+    if isinstance(role, descriptors.PlainAOTInput):
+        return role.idx, ()
+    if not isinstance(role, descriptors.SubclassGetAttrAOTInput):
+        raise NotCapturedError("a tensor subclass changes size, or effects, or inputs that overlap")
+    index, inside = _path_of(role.base)
+    return index, (*inside, role.attr)
+
+
+def _position(index: int, positions: Mapping[int, int]) -> int:
+    if index not in positions:
+        raise NotCapturedError("a tensor subclass is trained, changed or returned")
+    return positions[index]
 
 
 def _tag_backward_nodes(graph: fx.Graph, results: Iterable[Any]) -> None:
@@ -177,10 +213,10 @@ def _tag_backward_nodes(graph: fx.Graph, results: Iterable[Any]) -> None:
             node.meta.setdefault("partitioner_tag", "is_backward")
 
 
-def _result(role: Any, node: Any, metadata: Any) -> Result:
+def _result(role: Any, node: Any, metadata: Any, positions: Mapping[int, int]) -> Result:
     if isinstance(role, descriptors.InputMutationAOTOutput):
         index = role.mutated_input.idx  # type: ignore[attr-defined]
-        info = metadata.input_info[index]
+        info, index = metadata.input_info[index], _position(index, positions)
         seen_by_autograd = not (
             info.mutations_hidden_from_autograd or info.mutations_under_no_grad_or_inference_mode
         )
@@ -196,7 +232,7 @@ def _result(role: Any, node: Any, metadata: Any) -> Result:
     first_returned = len(metadata.mutated_inp_runtime_indices)
     base: dict[str, Any] = {}
     if info.output_type in (OutputType.alias_of_input, OutputType.is_input):
-        base["view_of_input"] = info.base_idx
+        base["view_of_input"] = _position(info.base_idx, positions)
     elif info.output_type is OutputType.alias_of_intermediate_base_is_user_output:
         base["view_of_result"] = first_returned + info.base_idx
     elif info.output_type in (

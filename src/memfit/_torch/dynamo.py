@@ -22,9 +22,10 @@ from torch._dynamo.exc import unimplemented
 from torch._dynamo.types import ConvertFrameReturn
 from torch.utils import _python_dispatch
 
-from memfit._torch import meter
+from memfit._torch import checkpoints, meter
 from memfit._torch.modes import tree_leaves
 from memfit._torch.patches import Patch, Shared
+from memfit._torch.wrapper import Hollow
 from memfit.gc_utils import without_collector
 
 ENTRY = "memfit_step"
@@ -130,13 +131,15 @@ class Capturer:
         is_unsteady = self._calls_that_compiled[code, self._signature] >= _MOST_WITH_ONE_SIGNATURE
         if is_unsteady or self._compiles[code] >= self._most_compiles:
             self._unsteady.add(code)
-        if code in self._unsteady:
+        variables = tree_leaves(list(frame.f_locals.values()))
+        if code in self._unsteady or any(isinstance(own, Hollow) for own in variables):
             return ConvertFrameReturn(apply_to_code=False)
         if code in self._skipped:
             return self._skipped.pop(code)
         if code not in self._skipped_now:
             with (
                 _eager_semantics(),
+                checkpoints.inlining(),
                 _symbolic(frame, self.length),
                 meter.without_operator_events(),
                 _without_failure_logs(),

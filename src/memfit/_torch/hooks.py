@@ -1,11 +1,12 @@
 """Tells when a program starts a backward pass, and when it puts a hook on a tensor."""
 
+import contextlib
 import functools
 import itertools
 import operator
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -44,6 +45,16 @@ def around_backward(around: Around | None) -> None:
         _engine_patch.acquire()
     elif had_one and not around:
         _engine_patch.release()
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Hides memfit's own backward passes from the listener."""
+    around, _thread.around = getattr(_thread, "around", None), None
+    try:
+        yield
+    finally:
+        _thread.around = around
 
 
 def count_module_hooks(modules: Iterable[nn.Module]) -> int:

@@ -125,7 +125,9 @@ def _symbolic_sizes(env: ShapeEnv, sizes: Sequence[int]) -> tuple[list[Any], lis
 
 
 def compile_graph(
-    graph: fx.Graph, sizes: Sequence[int], make_inputs: Callable[[list[Any]], list[torch.Tensor]]
+    module: fx.GraphModule,
+    sizes: Sequence[int],
+    make_inputs: Callable[[list[Any]], list[torch.Tensor]],
 ) -> Compiled:
     """Compiles a graph that takes symbolic `sizes`, and then tensors.
 
@@ -151,7 +153,6 @@ def compile_graph(
             Patch.SYMPY.applied(_expanding),
             watching(lambda _: None),  # A recording may start later, and want the buffers' origins.
         ):
-            module = fx.GraphModule(torch.nn.Module(), graph)
             inductor.compile_fx(module, inputs, compile_inner, config_patches=_SETTINGS)
     (output,) = found
     key = output.cache_key  # type: ignore[attr-defined]

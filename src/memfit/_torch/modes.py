@@ -14,7 +14,7 @@ from torch.utils import _python_dispatch, _pytree
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
-tree_leaves = _pytree.tree_leaves
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 without_modes = _python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
 
@@ -27,14 +27,14 @@ class Watcher(_python_dispatch.TorchDispatchMode):
     def __init__(self, handler: Handler) -> None:
         super().__init__()
         self._handler = handler
-        self._paused = False
+        self.is_paused = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._paused:
+        if self.is_paused:
             return func(*args, **(kwargs or {}))
         return self._handler(func, args, kwargs or {})
 
@@ -42,12 +42,12 @@ class Watcher(_python_dispatch.TorchDispatchMode):
     def paused(self) -> Iterator[None]:
         """Lets operators run without the handler until the context ends."""
         on_top = _python_dispatch._get_current_dispatch_mode() is self
-        was, self._paused = self._paused, True
+        was, self.is_paused = self.is_paused, True
         try:
             with _python_dispatch._pop_mode_temporarily() if on_top else contextlib.nullcontext():
                 yield
         finally:
-            self._paused = was
+            self.is_paused = was
 
 
 def fake_mode() -> FakeTensorMode:

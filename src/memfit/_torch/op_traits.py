@@ -81,6 +81,8 @@ _TABLE = {
     # Copies and factories.
     "_to_copy": _COPY | _T.ROWWISE | _T.KEEPS_LAYOUT | _T.FUSES | _T.ONE_BACKWARD_KERNEL,
     "apply_mask relayout": _COPY | _T.ROWWISE | _T.IGNORES_LAYOUT | _T.FUSES,
+    "scaled": _COPY | _T.FUSES,
+    "label_weight": _T.TAKES_ZEROS,
     "clone": _COPY | _T.FUSES | _T.ONE_BACKWARD_KERNEL,
     "copy": _COPY | _T.ROWWISE | _T.ONE_BACKWARD_KERNEL,
     "cat": _COPY | _COMBINES | _T.KEEPS_LAYOUT,

@@ -70,6 +70,16 @@ class Patch(enum.Enum):
         "breaks the graph at a `random.Random`, whose draw would be frozen",
         _COMPILE,
     )
+    CHECKPOINT_TRACING = (
+        _DYNAMO + "variables.builder:build_checkpoint_variable",
+        "captures a checkpointed region as if it had no checkpoint",
+        _COMPILE,
+    )
+    CHECKPOINT = (
+        "__dynamo_disable",
+        "sees the calls of `torch.utils.checkpoint` that are not captured",
+        "when the fitted forward pass ends",
+    )
     BACKWARD = (
         "torch.autograd:_engine_run_backward",
         "reads the measured peak after a backward pass, and sees which gradients it asks for",

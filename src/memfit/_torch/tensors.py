@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn.parameter import UninitializedTensorMixin
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from memfit._torch.layout import Layout
 from memfit._torch.modes import fake_mode, without_modes
@@ -23,12 +25,27 @@ batch_norm_backward_with_library = torch.ops.aten._batch_norm_impl_index_backwar
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a storage, a dtype, sizes and strides describe the tensor completely."""
     return (
-        type(tensor) in _PLAIN_TYPES
+        (type(tensor) in _PLAIN_TYPES or _is_packed(type(tensor)))
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and torch._C._has_storage(tensor)
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
+
+
+@functools.cache
+def _is_packed(kind: type) -> bool:
+    """Whether it is a parameter that only adds attributes, as those of bitsandbytes do."""
+    is_own = issubclass(kind, torch.nn.Parameter) and not issubclass(kind, UninitializedTensorMixin)
+    return is_own and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor] | None:
+    """The tensors that a wrapper subclass consists of, or None if it does not say."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return None
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [own for part in parts if torch.is_tensor(part) for own in inner_tensors(part) or [part]]
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from memfit.compiler import kernels
+from memfit.compiler import kernels, purity
 from memfit.compiler.bindings import binding_of
-from memfit.compiler.draws import Draw, RandomCall
+from memfit.compiler.draws import RandomCall
 from memfit.compiler.ir import Op, Ref, Value, flat_results, mapped
 from memfit.compiler.numbers import Varying
 
@@ -23,8 +23,8 @@ class CallState:
 
     tensors: dict[int, torch.Tensor] = field(default_factory=dict)
     """The base tensor of each live value."""
-    draws: dict[Op, Draw] = field(default_factory=dict)
-    """What each random operator drew in its first run, for replaying it."""
+    draws: dict[Op, Any] = field(default_factory=dict)
+    """What each operator needs of its first run to be replayed, which is usually a `Draw`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +53,10 @@ class OpRun:
         kwargs = mapped(Ref, look_up, op.kwargs) if op.kwargs else op.kwargs
         if op.has_varying_numbers:
             args, kwargs = mapped(Varying, lambda number: number.value, (args, kwargs))
-        if op.rng_device is None:
+        if not op.is_replayed:
             result = self.call(*args, **kwargs)
+        elif op.rng_device is None:
+            result = purity.run(op, self.call, args, kwargs, state.draws)
         elif op in state.draws:
             result = RandomCall(self.call, args, kwargs, op.rng_device).again(state.draws[op])
         else:

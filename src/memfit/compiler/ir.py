@@ -82,7 +82,12 @@ class Op:
 
     @functools.cached_property
     def has_varying_numbers(self) -> bool:
-        return any(isinstance(arg, Varying) for arg in (*self.args, *self.kwargs.values()))
+        return bool(leaves(Varying, (self.args, self.kwargs)))
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether running it again takes something from its first run, such as random numbers."""
+        return self.rng_device is not None or self.rerun is Rerun.AFTER_FIRST
 
     @functools.cached_property
     def reads(self) -> tuple[int, ...]:
@@ -125,6 +130,7 @@ def mapped(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def flat_results(result: Any) -> list[Any]:
+    result = list(result.values()) if isinstance(result, dict) else result
     if not isinstance(result, list | tuple):
         return [result]
     return [leaf for branch in result for leaf in flat_results(branch)]

@@ -9,7 +9,7 @@ import functools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,6 +34,16 @@ class PrunedBackward:
     """Maps each result that gets a gradient to the value that holds the gradient."""
     gradients: Mapping[int, int]
     """Maps each input that gets a gradient to its value, which nothing else reads or shares."""
+
+
+class Early(NamedTuple):
+    """The other form of a graph's two passes, in which a loss makes its gradients at once."""
+
+    result: int
+    """The loss. The form holds if no other result gets a gradient."""
+    forward: tuple[Op, ...]
+    """These follow the graph's own forward operators."""
+    backward: tuple[Op, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +80,7 @@ class Joint:
     capture: Capture
     numbers: tuple[Varying, ...] = ()
     """The arguments and results that change from call to call."""
+    early: Early | None = None
     template: "Joint | None" = None
     """The same operators with symbolic sizes, if any size is symbolic."""
     symbols: Numbers = field(default_factory=dict)
@@ -148,7 +159,8 @@ class Joint:
 
     @property
     def ops(self) -> tuple[Op, ...]:
-        return (*self.forward, *self.full_backward)
+        early = (*self.early.forward, *self.early.backward) if self.early else ()
+        return (*self.forward, *self.full_backward, *early)
 
     def is_within(self, other: "Joint") -> bool:
         """Whether both have the same operators on the same values, and none is larger here."""
@@ -179,7 +191,7 @@ class Joint:
 
     def rewritten(self, **changes: Any) -> "Joint":
         """Returns the graph with other operators, which hold only at these sizes."""
-        return dataclasses.replace(self, **changes, template=None, _backwards={})
+        return dataclasses.replace(self, **changes, early=None, template=None, _backwards={})
 
     def _has_structure_of(self, other: "Joint") -> bool:
         is_sibling = self.template is not None and self.template is other.template

@@ -19,6 +19,7 @@ from memfit._torch.tensors import (
     overload_of,
 )
 from memfit.compiler.bindings import BINDINGS
+from memfit.compiler.foreign import Foreign
 from memfit.compiler.ir import Op, Ref, Value
 from memfit.planner.graph import Rerun
 
@@ -39,6 +40,28 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
 
 def zeros(layout: Layout) -> torch.Tensor:
     return layout.empty().zero_()
+
+
+def ones(layout: Layout) -> torch.Tensor:
+    return layout.empty().fill_(1)
+
+
+def scaled(tensor: torch.Tensor, factor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    return _scale_in_place(relayout(tensor, layout), factor, layout)
+
+
+def _scale_in_place(tensor: torch.Tensor, factor: torch.Tensor, _: Layout) -> torch.Tensor:
+    # On a GPU a scalar would first be rounded to the tensor's dtype, and so bias every gradient.
+    return tensor.mul_(factor if tensor.is_cpu or not tensor.dim() else factor.view(1))
+
+
+def label_weight(
+    labels: torch.Tensor, weight: torch.Tensor | None, ignored: int, layout: Layout
+) -> torch.Tensor:
+    """Returns what `nll_loss` divides by to give a mean."""
+    is_counted = labels != ignored
+    terms = is_counted if weight is None else weight[labels * is_counted] * is_counted
+    return terms.sum(dtype=torch.promote_types(layout.dtype, torch.float32)).to(layout.dtype)
 
 
 def bernoulli(
@@ -84,6 +107,8 @@ def library_batch_norm_backward(
 
 def is_custom_op(target: Any) -> bool:
     """Whether the operator is not one of PyTorch's own, so that its side effects are unknown."""
+    if isinstance(target, Foreign):
+        return True
     return is_operator(target) and target.namespace not in ("aten", "prims")
 
 
@@ -110,7 +135,7 @@ def why_once(op: Op) -> str:
     if op.target is snapshot:
         return "it copies an input that may be changed in place before the backward pass"
     if is_custom_op(op.target):
-        return "it is a custom operator, and may have effects"
+        return "it is a custom operator that is random, or may have effects"
     if op_traits.has(name_of(op.target), Trait.SELECTS):
         return "it could break a tie in another way"
     if not is_operator(op.target) or classify(op.target, op.args, op.kwargs)[0] is not Rerun.NEVER:
@@ -128,7 +153,7 @@ def in_place_forms(op: Op, values: Sequence[Value]) -> dict[int, Callable[..., A
 def _find_in_place_forms(op: Op, values: Sequence[Value]) -> dict[int, Callable[..., Any]]:
     if len(op.outputs) != 1 or op.outputs[0] is None:
         return {}
-    if op.target is not relayout and not is_operator(op.target):
+    if op.target not in (relayout, scaled) and not is_operator(op.target):
         return {}
     output = values[op.outputs[0]]
     forms = {}
@@ -150,6 +175,8 @@ def _in_place_form(target: Any, position: int) -> Callable[..., Any] | None:
     """Returns a form of the operator that writes into the argument at `position`, or None."""
     if target is relayout:
         return lambda tensor, _: tensor
+    if target is scaled:
+        return _scale_in_place if position == 0 else None
     name = name_of(target)
     if not op_traits.has(name, Trait.IN_PLACE):
         return None

@@ -5,6 +5,7 @@ subexpression elimination). Its result has no fake tensor and no FX node, so it 
 """
 
 import dataclasses
+import functools
 import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,7 @@ from memfit._torch.compile_hooks import Capture
 from memfit._torch.layout import Layout
 from memfit._torch.origins import is_backward, lines_of, modules_of, sequence_of
 from memfit._torch.symbolic import SYMBOLIC, example_of, expression_of, hint_of, kind_of
-from memfit.compiler import kernels
+from memfit.compiler import foreign, kernels, purity
 from memfit.compiler.ir import Op, Ref, Value, View, flat_results, leaves, mapped
 from memfit.compiler.numbers import Scalar, Size, size_of
 from memfit.compiler.symbols import Symbols, varying_symbols
@@ -39,6 +40,8 @@ class Lowered:
 
     values: tuple[Value, ...]
     ops: tuple[Op, ...]
+    paths: tuple[tuple[int, tuple[str, ...]], ...] | None
+    """Where each input is among the arguments, if some are tensor subclasses."""
     inputs: Mapping[int, int]
     constants: Mapping[int, torch.Tensor]
     results: tuple[Result, ...]
@@ -50,6 +53,12 @@ class Lowered:
     varying: frozenset[Any]
     """The symbols that decide no tensor's layout, so that one plan serves all their values."""
     leaves_grad_enabled: bool | None
+
+    def flattened(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Returns the inputs, in which each tensor subclass is replaced by the tensors inside."""
+        if self.paths is None:
+            return args
+        return [functools.reduce(getattr, inside, args[index]) for index, inside in self.paths]
 
 
 def _check_supported(captured: Captured) -> None:
@@ -63,7 +72,7 @@ def _check_supported(captured: Captured) -> None:
         if tensors.is_operator(node.target):
             if tensors.is_mutating(node.target):
                 raise NotCapturedError(f"{node.target} changes a tensor in place")
-        elif not isinstance(example_of(node), _NUMBERS):
+        elif not (isinstance(example_of(node), _NUMBERS) or foreign.is_supported(node)):
             raise NotCapturedError(f"{tensors.name_of(node.target)} is no plain operator")
 
 
@@ -88,6 +97,11 @@ class _Lowering:
         """Equal layouts are one object, which a new length evaluates once."""
         self.pure_ops = defaultdict[object, list[tuple[Any, Any, Any]]](list)
         """The arguments and the result of each, by its target and the values that it reads."""
+        self.blank: set[int] = set()
+        """The values that are allocated and have no contents."""
+        pairs = zip(captured.inputs, captured.paths, strict=True)
+        self.unpacking = {node for node, (_, inside) in pairs if inside}
+        """The nodes that follow from the insides of tensor subclasses alone."""
         self.returned = {_viewed(node) for node in leaves(fx.Node, captured.result_nodes)}
 
     def run(self) -> Lowered:
@@ -96,9 +110,14 @@ class _Lowering:
             if node.op != "output":
                 self.lowered[node] = self.node(node, example_of(node))
         inputs = enumerate(map(self.lowered.__getitem__, captured.inputs))
+        ends = self.arguments((captured.result_nodes, captured.gradients))
+        read = {ref.value for ref in leaves(Ref, ends)}.union(*(op.reads for op in self.ops))
+        unread = self.blank - read
+        is_flat = captured.paths == tuple((at, ()) for at in range(len(captured.paths)))
         return Lowered(
             values=tuple(self.values),
-            ops=tuple(self.ops),
+            ops=tuple(op for op in self.ops if unread.isdisjoint(op.writes)),
+            paths=None if is_flat else captured.paths,
             inputs={index: ref.value for index, ref in inputs if isinstance(ref, Ref)},
             constants=self.constants,
             results=captured.results,
@@ -119,6 +138,8 @@ class _Lowering:
             return self.new_input(example) if isinstance(example, torch.Tensor) else None
         if node.op == "get_attr":
             constant = operator.attrgetter(str(node.target))(self.captured.graph)
+            if isinstance(constant, fx.GraphModule):
+                return constant
             if not isinstance(constant, torch.Tensor):
                 raise NotCapturedError(f"{node.target} is no tensor")
             ref = self.new_value(constant)
@@ -127,6 +148,10 @@ class _Lowering:
         args, kwargs = self.arguments(node.args), self.arguments(node.kwargs) if node.kwargs else {}
         if node.target is operator.getitem:
             return args[0][args[1]]
+        if foreign.is_supported(node):
+            return self.operator(node, args, kwargs, example)
+        if node.all_input_nodes and self.unpacking.issuperset(node.all_input_nodes):
+            self.unpacking.add(node)
         if tensors.is_view(node.target):
             return self.view(args[0], View(node.target, args[1:], kwargs), example)  # type: ignore[arg-type]
         if node in self.returned or op_traits.is_empty_factory(tensors.name_of(node.target)):
@@ -136,7 +161,9 @@ class _Lowering:
             return args[0]
         # Equal pure operators are merged.
         reads = [(ref.value, ref.offset_bytes) for ref in leaves(Ref, args)]
-        similar = self.pure_ops[node.target, *reads]
+        # But a backward pass unpacks a quantised weight again, so that it is not kept meanwhile.
+        is_again = is_backward(node) and node in self.unpacking
+        similar = self.pure_ops[node.target, is_again, *reads]
         for other_args, other_kwargs, result in similar:
             if _spelled((args, *kwargs.items())) == _spelled((other_args, *other_kwargs.items())):
                 return result
@@ -161,9 +188,17 @@ class _Lowering:
         written = list(leaves(Ref, result))
         if not written and not any(leaves(Ref, args)):
             return None  # It asserts something about sizes, which Dynamo's guards have checked.
-        rerun, draws = kernels.classify(node.target, args, kwargs)
+        target: Any = node.target
+        if foreign.is_supported(node):
+            call = target, args, kwargs, self.is_blank, self.sizes()
+            target, args, kwargs = foreign.as_one_operator(*call)
+        elif op_traits.is_empty_factory(tensors.name_of(target)):
+            self.blank.update(ref.value for ref in written)
+        rerun, draws = kernels.classify(target, args, kwargs)
+        if kernels.is_custom_op(target) and not is_backward(node) and purity.may_be_pure(target):
+            rerun = Rerun.AFTER_FIRST
         op = Op(
-            target=node.target,  # type: ignore[arg-type]
+            target=target,
             args=args,
             kwargs=kwargs,
             outputs=outputs,
@@ -178,6 +213,14 @@ class _Lowering:
             op = dataclasses.replace(op, rerun=Rerun.NEVER)
         self.ops += _as_in_eager(op, written)
         return mapped(torch.SymInt, self.number, result)
+
+    def is_blank(self, ref: Ref) -> bool:
+        return ref.value in self.blank and ref.layout.dense_bytes == self.values[ref.value].nbytes
+
+    def sizes(self) -> list[Size]:
+        """The symbols that the graph's sizes follow from."""
+        numbers = self.symbols.bind(list(map(example_of, self.captured.inputs)), reads_floats=False)
+        return [size for size in map(self.number, numbers.values()) if isinstance(size, Size)]
 
     def arguments(self, tree: Any) -> Any:
         return mapped(fx.Node, self.lowered.__getitem__, tree)

@@ -19,6 +19,7 @@ from torch.fx.passes.split_module import split_module
 from memfit._torch.symbolic import dynamo_example_of
 from memfit._torch.tensors import base_of
 from memfit.compiler.ir import leaves
+from memfit.compiler.large_outputs import Tail, without_tail
 
 _RESHAPES = frozenset("contiguous expand getitem reshape to transpose view".split())  # noqa: SIM905
 _ATTENDS = ("scaled_dot_product_attention", "matmul")
@@ -46,9 +47,11 @@ class Partition(NamedTuple):
     head: Head | None
     cached: tuple[int, ...]
     """The positions of the outputs that are keys or values of attention."""
+    tail: Tail | None
 
 
-def partition(module: fx.GraphModule) -> Partition:
+def partition(module: fx.GraphModule, tail: Tail | None) -> Partition:
+    """If it accepts the `tail`, it takes that out of the graph itself."""
     nodes = list(module.graph.nodes)
     order, outputs = {node: at for at, node in enumerate(nodes)}, list(nodes[-1].args[0])
     first_readers: dict[int, int] = {}
@@ -63,17 +66,21 @@ def partition(module: fx.GraphModule) -> Partition:
     head = None if last is None else _head(module, outputs, last)
     if head:
         del first_readers[head.scores]
+    if tail and not first_readers.keys().isdisjoint(tail.positions):
+        tail = None  # The rest of the graph reads it after a cut, so it has to be whole.
     cuts: list[int] = []
     for position in sorted(first_readers, key=first_readers.__getitem__):
         if not cuts or cuts[-1] <= order[outputs[position]]:
             cuts.append(first_readers[position])
-    if not cuts:
-        return Partition(None, head, tuple(cached))
     part_of = dict(
         zip(nodes, itertools.accumulate(at in cuts for at in order.values()), strict=True)
     )
+    if tail:
+        without_tail(module, tail)
+    if not cuts:
+        return Partition(None, head, tuple(cached), tail)
     parts = split_module(module, module, part_of.__getitem__, keep_original_order=True)
-    return Partition(parts, head, tuple(cached))
+    return Partition(parts, head, tuple(cached), tail)
 
 
 def _tensors(node: fx.Node) -> list[torch.Tensor]:

@@ -14,7 +14,7 @@ from torch import fx
 from memfit._torch import modes
 from memfit._torch.layout import Layout
 from memfit._torch.origins import module_calls
-from memfit._torch.tensors import storage_key
+from memfit._torch.tensors import is_plain, storage_key
 from memfit.compiler.costs.model import Costs
 from memfit.compiler.fake_memory import FakeMemoryTracker, Guesser
 from memfit.compiler.ir import leaves
@@ -62,10 +62,13 @@ class PlainGraph:
         autocast = [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
         self._autocast = [pair for pair in autocast if torch.is_autocast_enabled(pair[0])]
         self._is_differentiated = torch.is_grad_enabled()
+        self._has_subclass = not all(map(is_plain, leaves(torch.Tensor, args)))
         self._known: dict[Use, PlainMemory | None] = {}
 
     def memory(self, use: Use, costs: Costs) -> PlainMemory | None:
         """Returns None if the graph cannot run on fake tensors."""
+        if self._has_subclass:
+            return None
         if use not in self._known:
             guessing = modes.Watcher(Guesser(1).dispatch)
             try:

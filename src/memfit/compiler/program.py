@@ -41,7 +41,7 @@ class Program(tuple[Item, ...]):
         for at, item in enumerate(self):
             if isinstance(item, OpRun):
                 items[at] = run = counterpart(item)
-                if item.op.rng_device is None:
+                if not item.op.is_replayed:
                     constants.append(_statement_of(run).constants)
                 else:
                     items[at] = dataclasses.replace(run, frees=item.frees)
@@ -62,7 +62,7 @@ class Program(tuple[Item, ...]):
         for at, item in enumerate(self):
             # A recording reads the running operator off the variable `self`.
             lines.append(f"self = items[{at}]")
-            if isinstance(item, OpRun) and item.op.rng_device is None:
+            if isinstance(item, OpRun) and not item.op.is_replayed:
                 statement = _statement_of(item)
                 lines += (f"k = constants[{len(constants)}]", *statement.lines)
                 lines += (f"del t[{value}]" for value in item.frees)
@@ -135,6 +135,9 @@ class _Writer:
             return f"{self._constant(argument)}.value"
         if isinstance(argument, list | tuple) and any(leaves(Ref, argument)):
             return f"[{', '.join(map(self._argument, argument))}]"
+        if isinstance(argument, dict):
+            pairs = (f"{name!r}: {self._argument(own)}" for name, own in argument.items())
+            return f"{{{', '.join(pairs)}}}"
         return self._constant(argument)
 
     def _view(self, ref: Ref) -> str:

@@ -27,10 +27,11 @@ class Symbols:
                 if isinstance(number, SYMBOLIC) and expression_of(number).is_Symbol:
                     self.places.setdefault(expression_of(number), (index, place))
 
-    def bind(self, args: Sequence[Any]) -> Numbers:
+    def bind(self, args: Sequence[Any], reads_floats: bool = True) -> Numbers:
         return {
             symbol: args[index].item() if place is None else _numbers(args[index])[place]
             for symbol, (index, place) in self.places.items()
+            if reads_floats or place is not None
         }
 
 

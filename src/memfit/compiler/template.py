@@ -12,7 +12,8 @@ import torch
 
 from memfit._torch.capture import NotCapturedError
 from memfit._torch.layout import Layout
-from memfit.compiler import kernels
+from memfit.compiler import kernels, purity
+from memfit.compiler.early_gradients import with_early_gradients
 from memfit.compiler.exposed_inputs import saved_by_eager, shielded
 from memfit.compiler.ir import Op, Ref, Value, mapped
 from memfit.compiler.joint import Joint
@@ -41,12 +42,12 @@ def template_of(
     lowered: Lowered, numbers: Numbers, args: Sequence[Any], own: Collection[int]
 ) -> Joint:
     """`own` has the positions of the arguments that this step has made."""
-    values, ops = list(lowered.values), list(lowered.ops)
+    values, ops = list(lowered.values), list(map(_as_seen, lowered.ops))
     gradients = _add_private_gradients(lowered, values, ops, args)
     if gradients:
         ops, copied = _inputs_to_copy(lowered, Evaluation(numbers).of(values), ops, args, own)
         ops = _reading_copies(copied, values, ops)
-    return Joint(
+    joint = Joint(
         values=tuple(values),
         forward=tuple(op for op in ops if not op.is_backward),
         inputs=lowered.inputs,
@@ -58,12 +59,13 @@ def template_of(
         gradients=gradients,
         capture=lowered.capture,
     )
+    return with_early_gradients(joint)
 
 
 def joint_at(template: Joint, numbers: Numbers, args: Sequence[Any]) -> Joint:
     """Returns the graph at the sizes of one call."""
     evaluation = Evaluation(numbers)
-    names = ("values", "forward", "full_backward", "result_refs")
+    names = ("values", "forward", "full_backward", "result_refs", "early")
     parts = {name: evaluation.of(getattr(template, name)) for name in names}
     layouts = ((parts["values"][v].layout, args[k]) for k, v in template.inputs.items())
     if not all(layout.same_as(Layout.of(argument)) for layout, argument in layouts):
@@ -135,6 +137,11 @@ class Evaluation:
 
 
 _PARTS = (tuple, list, dict, Ref, Op, Scalar)
+
+
+def _as_seen(op: Op) -> Op:
+    is_impure = op.rerun is Rerun.AFTER_FIRST and purity.kind_of(op) in purity.impure
+    return dataclasses.replace(op, rerun=Rerun.NEVER) if is_impure else op
 
 
 def _new_value(values: list[Value], layout: Layout, nbytes: int) -> int:

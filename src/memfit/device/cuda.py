@@ -84,6 +84,15 @@ class Backend(DeviceBackend):
         is_exact = threads is not None and _has_caching_allocator()
         return result, self.usage_from(threads or []) if is_exact else bound
 
+    def seconds_of(self, call: Callable[[], object]) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with torch.cuda.device(self.device):
+            start.record()
+            call()
+            end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
     def bytes_of_event(self, event: Any) -> int:
         return event.cuda_memory_usage()
 

@@ -6,6 +6,7 @@ loss, is captured as usual.
 """
 
 import contextlib
+import functools
 import inspect
 import types
 import weakref
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from memfit._torch.checkpoints import checkpointed
 from memfit._torch.dynamo import Capturer
 from memfit._torch.hooks import count_module_hooks
 from memfit._torch.modes import tree_leaves
@@ -23,6 +25,7 @@ from memfit.execution import dynamo_backend, interceptor
 from memfit.training.blocks import Stack
 
 Forward = Callable[..., Any]
+_CALLS = ("__call__", "_wrapped_call_impl")
 _DEEP = 12
 
 
@@ -38,6 +41,7 @@ class BlockCapturer:
         self._forwards: dict[nn.Module, Forward] = {}
         self._blocks: set[nn.Module] = set()
         self._firsts: set[nn.Module] = set()
+        self._is_trained = True
         self._signature: object = None
 
     def __call__(
@@ -53,17 +57,30 @@ class BlockCapturer:
         callers = {caller for stack in stacks if (caller := stack.caller()) is not None}
         blocks = (own for stack in stacks for own in (*stack.blocks, *stack.others))
         self._blocks = {block for block in blocks if _is_method(block.forward, block)}
-        self._firsts = {first for stack in stacks if (first := _odd_first(stack)) is not None}
+        self._is_trained = torch.is_grad_enabled()
+        firsts = map(_odd_first, stacks if self._is_trained else ())
+        self._firsts = {first for first in firsts if first is not None}
         self._signature, self._inner.callees = signature, max(len(self._blocks), 1)
         self._inner.length = self._outer.length = _sequence_length(args, kwargs)
         with contextlib.ExitStack() as exits:
             exits.callback(self._end)
+            if active := interceptor.active():
+                exits.callback(setattr, active, "takes_over", active.takes_over)
+                active.takes_over = self._calls_block
             exits.enter_context(self._inner.settings())
             for module in (self._blocks | callers) - {root}:
                 exits.enter_context(self._standing_in(module))
             if root in callers:
                 return function(*args, **kwargs)
             return self._outer(function, args, kwargs, signature)
+
+    def _calls_block(self, function: Any) -> bool:
+        while isinstance(function, functools.partial):
+            function = function.func
+        owner = getattr(function, "__self__", function)
+        is_call = owner is function or getattr(function, "__name__", "") in _CALLS
+        is_block = isinstance(owner, nn.Module) and owner in self._blocks
+        return (is_block and is_call) or function in map(self._stand_ins.get, self._blocks)
 
     def _end(self) -> None:
         self._backend.forget()  # Settings may change before the next pass.
@@ -95,12 +112,15 @@ class BlockCapturer:
     def _call(self, module: Any, args: Any, kwargs: Any) -> Any:
         """Another thread may get here too, even after the pass has ended."""
         forward, active = self._forwards.get(module) or module.forward, interceptor.active()
-        is_captured = module in self._blocks and torch.is_grad_enabled()
+        is_captured = module in self._blocks and torch.is_grad_enabled() == self._is_trained
         # Under the program's own checkpoint, a block must run as it will when that repeats it.
         if active and is_captured and active.gets_saved_tensors():
             if module in self._firsts and args:
                 with active.paused():
                     args = _asking_for_gradient(args[0]), *args[1:]
+            if active.is_in_checkpoint:
+                args, kwargs = (forward.__func__, args, kwargs), {}  # type: ignore[union-attr]
+                forward = types.MethodType(checkpointed, module)
             return self._inner(forward, args, kwargs, (self._signature, id(module)))
         return forward(*args, **kwargs)
 

@@ -24,11 +24,12 @@ from memfit.compiler.draws import unchanged_rng
 from memfit.compiler.fake_memory import FakeMemoryTracker, Guesser
 from memfit.compiler.ir import leaves
 from memfit.execution.eager_segment import SegmentRecorder
-from memfit.execution.interceptor import Interceptor
+from memfit.execution.interceptor import Interceptor, active
 from memfit.execution.storages import StorageTracker, presumed_loss
 from memfit.scheduling.programs import CallPlan
 from memfit.scheduling.scheduler import Scheduler
-from memfit.scheduling.trace import EagerCall, GraphCall, Trace
+from memfit.scheduling.trace import LEAST_DEFERRED_ROWS, EagerCall, GraphCall, Trace
+from memfit.training.discovery import widest_layer
 from memfit.training.rollback import Attributes, is_uninitialised
 
 UNCERTAINTY, _GUESSED_UNCERTAINTY = 0.05, 0.5
@@ -72,10 +73,12 @@ def _dry_run(
     guesser: Guesser,
 ) -> ForwardRun:
     interceptor = Interceptor(StorageTracker(scheduler.costs.device), scheduler)
+    if scheduler.may_split:
+        interceptor.widest = functools.partial(widest_layer, modules)
     policy = _MinimalPolicy(scheduler, interceptor.storages)
     result, is_complete = None, False
     with _changing_nothing(modules, scheduler.costs.device) as lazy:
-        with _on_fakes(guesser), interceptor.intercepting(policy, None):
+        with _on_fakes(guesser), interceptor.intercepting(policy, None, _NoRoom()):
             result, is_complete = forward(), True
         trace = interceptor.trace()
         del result
@@ -162,6 +165,27 @@ def _initialise(initialise: Any, device: torch.device, *args: Any, **kwargs: Any
         initialise(*args, **kwargs)
 
 
+class _NoRoom:
+    """Has deferred outputs read in the smallest slices."""
+
+    has_gone_backward, is_waiting = False, True
+
+    def rows_at_once(self, rows: int, row_bytes: int, fixed_bytes: int) -> int:
+        return max(min(rows, LEAST_DEFERRED_ROWS), 1)
+
+    def run(self, work: Any, inputs: Sequence[torch.Tensor], peak_bytes: int) -> Any:
+        return active().run_as_one(work, inputs, peak_bytes) if active() else work()[0]  # type: ignore[union-attr]
+
+    def starts_backward(self, weight: torch.Tensor) -> bool:
+        return False
+
+    def spared(self, nbytes: int) -> None:
+        """A dry run has no history."""
+
+    def holds(self, tensor: torch.Tensor) -> None:
+        """Its outputs are dropped at once."""
+
+
 class _MinimalPolicy:
     """A policy that saves only checkpoints, refuses nothing, and starts no trial run."""
 
@@ -182,7 +206,9 @@ class _MinimalPolicy:
     def plan_segment(self, index: int) -> bool:
         return False
 
-    def segment_grew(self, segment: SegmentRecorder, workspace_bytes: int) -> None:
+    def segment_grew(
+        self, segment: SegmentRecorder, workspace_bytes: int, is_certain: bool = False
+    ) -> None:
         self._note(workspace_bytes)
 
     def segment_closed(self, index: int, call: EagerCall) -> None:

@@ -9,13 +9,15 @@ import torch
 from cachetools import LRUCache
 from torch import fx
 
-from memfit._torch import capture, equal_graphs, modes
+from memfit._torch import capture, checkpoints, equal_graphs, modes
 from memfit._torch.attention import with_eager_attention
 from memfit._torch.capture import NotCapturedError
 from memfit._torch.symbolic import dynamo_example_of
+from memfit.compiler import purity
 from memfit.compiler.batch_norm import with_library_batch_norm
 from memfit.compiler.inductor.channels_last import with_channels_last
 from memfit.compiler.joint import Joint
+from memfit.compiler.large_outputs import Tail, tail_of
 from memfit.compiler.numbers import Numbers
 from memfit.compiler.partition import partition
 from memfit.compiler.plain_memory import PlainGraph
@@ -23,7 +25,7 @@ from memfit.compiler.symbols import Symbols
 from memfit.compiler.template import joint_at, template_of
 from memfit.compiler.trace_cache import lowered_of
 from memfit.execution import interceptor, output_gradients
-from memfit.scheduling.notes import Note, NoteKind
+from memfit.scheduling.notes import TOOK_OVER, Note, NoteKind
 
 _SHAPES_REMEMBERED = 128
 
@@ -58,10 +60,16 @@ class DynamoGraph:
 
     def __init__(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
         self._graph, self._break = graph, capture.break_reason(graph)
+        self._has_taken_over = checkpoints.has_taken_over(graph)
         graph, self._masks = with_eager_attention(graph)
         self._symbols = Symbols(graph.graph, dynamo_example_of)
         self._masks_hold = LRUCache[object, bool](_SHAPES_REMEMBERED)
-        parts, self._head, self._cached = partition(graph)
+        active = interceptor.active()
+        if tail_of(graph, width := active and active.widest()):
+            graph = capture.copy_of(graph)
+        parts, self._head, self._cached, self._tail = partition(graph, tail_of(graph, width))
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        self._positions = {node: at for at, node in enumerate(placeholders)}
         self._run: Callable[..., Any]
         if parts is None:
             self._run = _Part(graph, example_inputs, is_whole=self._break is None).call
@@ -77,11 +85,19 @@ class DynamoGraph:
         assert active is not None
         if self._break:
             active.notes[Note(NoteKind.CAPTURE, self._break)] = None
+        if self._has_taken_over:
+            active.notes[TOOK_OVER] = None
         if self._masks and not self._holds_masks(args):
             _note_failure("at these sizes its attention needs another mask")
             return self._graph(*args)
         graphs_before = active.graph_calls
+        if self._tail:
+            active.expect_deferred(self._tail.row_bytes, self._tail.gradient_bytes)
         results = list(self._run(*args))
+        if self._tail:
+            mode = torch.set_grad_enabled(self._tail.has_gradient)
+            with mode, active.paused(), modes.without_autocast():
+                self._add_deferred(self._tail, active.room, args, results)
         if active.graph_calls > graphs_before and not modes.is_dry_run():
             with active.paused():
                 for position in self._cached:
@@ -91,6 +107,12 @@ class DynamoGraph:
                     for position in self._head.losses:
                         active.storages.hold(results[position])
         return results
+
+    def _add_deferred(self, tail: Tail, room: Any, args: Sequence[Any], results: list[Any]) -> None:
+        at = self._positions
+        inputs = [args[at[own]] if own in at else results.pop() for own in reversed(tail.inputs)]
+        for position, own in zip(tail.positions, tail.graph(room, *inputs[::-1]), strict=True):
+            results[position] = own
 
     def _holds_masks(self, args: Sequence[Any]) -> bool:
         sizes = self._symbols.bind(args)
@@ -108,19 +130,22 @@ class _Part:
         self._returns_one = isinstance(graph.graph.output_node().args[0], fx.Node)
         self._failure: str | None = None
         self._joints = LRUCache[object, tuple[Joint, PlainGraph]](_SHAPES_REMEMBERED)
-        self._templates: dict[frozenset[int], tuple[tuple[Any, ...], Joint]] = {}
+        self._templates: dict[object, tuple[tuple[Any, ...], Joint]] = {}
         """The template for each set of the step's own inputs, with the sizes it was made at."""
         try:
             self._lowered = lowered_of(graph, inputs)
         except NotCapturedError as error:
+            if checkpoints.has_taken_over(graph):
+                raise  # Dynamo then leaves the frame uncaptured, with its own checkpoints.
             self._failure = str(error)
 
     def call(self, *args: Any) -> Any:
         active = interceptor.active()
         assert active is not None
         with active.paused():
-            if found := self._joint_for(args, active):
-                results = active.call_graph(*found, args, self._is_whole)
+            flat = args if self._failure else self._lowered.flattened(args)
+            if found := self._joint_for(flat, args, active):
+                results = active.call_graph(*found, flat, self._is_whole)
         if not found:
             _note_failure(self._failure)
             return self._graph(*args)
@@ -129,13 +154,13 @@ class _Part:
         return results[0] if self._returns_one else results
 
     def _joint_for(
-        self, args: Sequence[Any], active: interceptor.Interceptor
+        self, args: Sequence[Any], given: Sequence[Any], active: interceptor.Interceptor
     ) -> tuple[Joint, PlainGraph] | None:
         if self._failure:
             return None
         numbers, own = self._lowered.symbols.bind(args), active.own_inputs(args)
         sizes = tuple(numbers[symbol] for symbol in numbers if symbol not in self._lowered.varying)
-        key = sizes, own, active.backend
+        key = sizes, own, active.backend, len(purity.impure)
         if key not in self._joints:
             try:
                 joint = joint_at(self._template(sizes, numbers, args, own), numbers, args)
@@ -146,7 +171,7 @@ class _Part:
             rewrite = (
                 with_channels_last if active.backend == "inductor" else with_library_batch_norm
             )
-            self._joints[key] = rewrite(joint), PlainGraph(self._graph, args)
+            self._joints[key] = rewrite(joint), PlainGraph(self._graph, given)
         for number in self._joints[key][0].numbers:
             number.update(numbers)
         return self._joints[key]
@@ -154,9 +179,9 @@ class _Part:
     def _template(
         self, sizes: tuple[Any, ...], numbers: Numbers, args: Sequence[Any], own: frozenset[int]
     ) -> Joint:
-        known = self._templates.get(own)
+        known = self._templates.get(key := (own, len(purity.impure)))
         if known is None or any(map(operator.gt, sizes, known[0])):
-            known = self._templates[own] = sizes, template_of(self._lowered, numbers, args, own)
+            known = self._templates[key] = sizes, template_of(self._lowered, numbers, args, own)
         return known[1]
 
 

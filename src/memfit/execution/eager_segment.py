@@ -108,6 +108,24 @@ class SegmentRecorder:
                 self._storages.hold(tensor)
         return result, self._account(call, result, usage)
 
+    def expect(self, peak_bytes: int) -> None:
+        """Allows for an operator that takes this much in either pass, and is never replayed."""
+        held_bytes = sum(storage.nbytes for storage in self._held())
+        self.forward_bytes = max(self.forward_bytes, held_bytes + peak_bytes)
+        self._latest_bytes = held_bytes + peak_bytes
+        self._note_backward()
+
+    def add_opaque(
+        self, inputs: Sequence[torch.Tensor], made: Sequence[torch.Tensor], kept: Sequence[Any]
+    ) -> None:
+        self._note_inputs(inputs, ())
+        self._operators += 1
+        self._pinned.update(filter(None, map(self._storages.find, inputs)))
+        self._pinned.update(map(self._storages.add, kept))
+        for tensor in made:
+            self._born.append(self._storages.add(tensor))
+            self._storages.hold(tensor)
+
     def _exposed(self, target: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Returns the large inputs that the program is free to change before the backward pass.
 

@@ -4,17 +4,19 @@ import contextlib
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
-from memfit._torch import capture, distributed, modes, tensors
+from memfit._torch import capture, checkpoints, distributed, modes, tensors
 from memfit.compiler.ir import Ref, leaves
 from memfit.compiler.joint import Joint
 from memfit.compiler.plain_memory import PlainGraph
 from memfit.compiler.template import SMALL_BYTES
+from memfit.deferred import tensor as deferred
+from memfit.deferred.recipe import Room
 from memfit.execution.eager_replay import EagerSegment, Handle, is_small_state
 from memfit.execution.eager_segment import SegmentRecorder
 from memfit.execution.graph_call import BackwardSupervisor, GraphRun
@@ -22,12 +24,25 @@ from memfit.execution.storages import StorageTracker, presumed_loss
 from memfit.scheduling.notes import Note, NoteKind
 from memfit.scheduling.programs import CallPlan
 from memfit.scheduling.scheduler import Scheduler
-from memfit.scheduling.trace import Copy, EagerCall, Flow, GraphCall, Slot, Trace
+from memfit.scheduling.trace import (
+    LEAST_DEFERRED_ROWS,
+    Copy,
+    EagerCall,
+    Flow,
+    GraphCall,
+    Slot,
+    Trace,
+)
 from memfit.timeline.frames import is_plumbing
 
 _UNCOUNTED = Note(
     NoteKind.ALLOWANCE, "sparse tensors and tensor subclasses are not counted in the budget"
 )
+_DEFERRED = Note(
+    NoteKind.CAPTURE, "the logits are computed when they are read, in slices if can be"
+)
+_SLICE_COPIES = 8
+"""A loss on a deferred output is allowed this many float32 copies of its smallest slice."""
 _thread = threading.local()
 
 
@@ -38,7 +53,9 @@ class ForwardSupervisor(Protocol):
 
     def plan_graph(self, index: int, call: GraphCall, whole: Trace | None) -> CallPlan: ...
     def plan_segment(self, index: int) -> bool: ...
-    def segment_grew(self, segment: SegmentRecorder, workspace_bytes: int) -> None: ...
+    def segment_grew(
+        self, segment: SegmentRecorder, workspace_bytes: int, is_certain: bool = False
+    ) -> None: ...
     def segment_closed(self, index: int, call: EagerCall) -> None: ...
     def will_change(self, tensor: torch.Tensor) -> None: ...
 
@@ -64,26 +81,35 @@ class Interceptor:
         self._copies: list[Copy] = []
         self._segment: SegmentRecorder | None = None
         self._fsdp_depth = 0
+        self.takes_over: Callable[[Any], bool] = lambda function: False
+        """Says whether a function will be given its checkpoint again, where Dynamo can see it."""
+        self.is_in_checkpoint = False
+        self.widest: Callable[[], int | None] = lambda: None
+        """Gives the width of the layer whose output may be deferred."""
+        self.room: Room
+        self._deferred_bytes = 0
         self._policy: ForwardSupervisor
         self._supervisor: BackwardSupervisor | None
         self._watcher: modes.Watcher
 
     @contextlib.contextmanager
     def intercepting(
-        self, policy: ForwardSupervisor, supervisor: BackwardSupervisor | None
+        self, policy: ForwardSupervisor, supervisor: BackwardSupervisor | None, room: Room
     ) -> Iterator[None]:
         self._hooks = [torch.compiler.disable(hook) for hook in (self._pack, _unpack)]
         self._policy, self._watcher = policy, modes.Watcher(self._dispatch)
-        self._supervisor = supervisor
+        self._supervisor, self.room = supervisor, room
         _thread.interceptor, self.has_started = self, True
         try:
-            with modes.saving_through(*self._hooks), self._watcher:
+            listening = checkpoints.listening(self._checkpoint)
+            with modes.saving_through(*self._hooks), self._watcher, listening:
                 yield
             self._close_segment()
         finally:
             # From here on only autograd's graph may keep the step alive.
             _thread.interceptor = self._segment = None
-            del self._policy, self._supervisor, self._watcher, self._hooks
+            del self._policy, self._supervisor, self._watcher, self._hooks, self.room
+            self.widest = lambda: None
 
     def trace(self) -> Trace:
         storages = self.storages
@@ -93,7 +119,8 @@ class Interceptor:
         self, calls: tuple[Any, ...], slots: tuple[Slot, ...], seeds: frozenset[int]
     ) -> Trace:
         outside_bytes, outside = tuple(self.storages.outside_bytes), tuple(self.storages.outside)
-        return Trace(calls, slots, outside_bytes, tuple(self._copies), seeds, outside)
+        copies = tuple(self._copies)
+        return Trace(calls, slots, outside_bytes, copies, seeds, self._deferred_bytes, outside)
 
     def runs(self) -> list[GraphRun | EagerSegment | None]:
         """Returns each call's run, or None where no backward pass can come any more."""
@@ -144,6 +171,24 @@ class Interceptor:
         self._runs.append(weakref.ref(run))
         return results
 
+    def expect_deferred(self, row_bytes: int, gradient_bytes: int) -> None:
+        self._deferred_bytes += gradient_bytes + _SLICE_COPIES * LEAST_DEFERRED_ROWS * row_bytes
+        self.notes[_DEFERRED] = None
+
+    def run_as_one(
+        self, work: Callable[[], Any], inputs: Sequence[torch.Tensor], peak_bytes: int
+    ) -> Any:
+        """Runs code that has its own backward pass. It gives its results, and what it keeps."""
+        if self._watcher.is_paused:
+            return work()[0]
+        segment = self._open_segment()
+        segment.expect(peak_bytes)
+        self._policy.segment_grew(segment, peak_bytes, is_certain=True)
+        with self.paused():
+            results, kept = work()
+            segment.add_opaque(inputs, results, leaves(torch.Tensor, list(kept)))
+        return results
+
     def _describe(self, joint: Joint, plain: PlainGraph, args: Sequence[Any]) -> GraphCall:
         storages = self.storages
         blocks = ((value, storages.hold(args[k])) for k, value in joint.inputs.items())
@@ -191,6 +236,8 @@ class Interceptor:
             self._fsdp_depth += distributed.nesting(target)
             return target(*args, **kwargs)
         every = list(leaves(torch.Tensor, (args, kwargs)))
+        if any(isinstance(tensor, deferred.Deferred) for tensor in every):
+            return deferred.dispatch(target, args, kwargs, self._dispatch)
         inputs = [tensor for tensor in every if tensors.is_plain(tensor)]
         is_operator = tensors.is_operator(target)
         if is_operator and tensors.touches_no_data(target):
@@ -222,6 +269,20 @@ class Interceptor:
         result, workspace_bytes = segment.run((target, args, kwargs), inputs, changed, may_replay)
         self._policy.segment_grew(segment, workspace_bytes)
         return result
+
+    def _checkpoint(self, real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.takes_over(args[0] if args else kwargs.get("function")):
+            self.is_in_checkpoint = True
+            try:
+                return checkpoints.without_checkpoint(*args, **kwargs)
+            finally:
+                self.is_in_checkpoint = False
+        text = (
+            f"the checkpoint at {_user_line()} has code that is not captured, and so runs as it "
+            "is; to leave it to the plan, switch it off, as with gradient_checkpointing=False"
+        )
+        self.notes[Note(NoteKind.CAPTURE, text)] = None
+        return real(*args, **kwargs)
 
     def _is_worth_closing(self, segment: SegmentRecorder) -> bool:
         """Ends a segment once it has saved as much as all checkpoints so far.
@@ -265,6 +326,8 @@ class Interceptor:
     def _pack(self, tensor: torch.Tensor) -> Any:
         if not hasattr(self, "_policy") or capture.is_compiling():
             return tensor.detach()
+        if self._watcher.is_paused or isinstance(tensor, deferred.Deferred):
+            return None, 0, Handle(tensor, None)
         with self.paused():
             segment = self._open_segment()
             return self._supervisor, segment.index, segment.pack(tensor)

@@ -18,6 +18,8 @@ _WORKING_INPUTS = 12
 """A block's backward pass is allowed this many tensors of the size of its input."""
 _UNCAPTURED_COPIES = 5
 """An uncaptured loss is allowed this many float32 copies of its logits."""
+_SLICES = 4
+"""A captured loss is allowed this part of its logits."""
 _WIDENING = 4
 """A block's input is allowed this many times the size of a batch of images."""
 
@@ -50,8 +52,7 @@ def _most_bytes(
     inputs_bytes = working_bytes = 0
     for stack in stacks:
         blocks = list(stack.blocks)
-        weight = max(blocks[0].parameters(), key=torch.numel, default=None)
-        row_bytes = 0 if weight is None else min(weight.shape[:2], default=1) * weight.itemsize
+        row_bytes = _row_bytes(blocks[0])
         input_bytes = max(tokens * row_bytes, features_bytes)
         inputs_bytes += len(blocks) * input_bytes
         working_bytes = max(working_bytes, _WORKING_INPUTS * input_bytes)
@@ -60,11 +61,21 @@ def _most_bytes(
     uncaptured = (own for caller in callers for own in caller.modules() if own not in in_blocks)
     uncaptured_bytes = _UNCAPTURED_COPIES * _widest_bytes(uncaptured, 4)
     captured_bytes = _widest_bytes((own for root in modules for own in root.modules()), 0)
-    working_bytes += tokens * max(captured_bytes, uncaptured_bytes)
+    working_bytes += tokens * max(captured_bytes // _SLICES, uncaptured_bytes)
     trained = [p for root in modules for p in root.parameters() if p.requires_grad]
     gradient_bytes = sum(p.nbytes for p in trained if p.grad is None)
     gradient_bytes += 2 * max((p.nbytes for p in trained), default=0)
     return inputs_bytes + working_bytes + gradient_bytes + step.baseline.stale_bytes
+
+
+def _row_bytes(block: nn.Module) -> int:
+    """Guesses the size of one token in a block's input."""
+    weight = max(block.parameters(), key=torch.numel, default=None)
+    if weight is not None and weight.is_floating_point() and min(weight.shape, default=1) > 1:
+        return min(weight.shape[:2]) * weight.itemsize
+    # A packed weight has lost its shape, but a norm's has the width.
+    vectors = (own for own in block.parameters() if own.dim() == 1 and own.is_floating_point())
+    return max((own.nbytes for own in vectors), default=0)
 
 
 def _widest_bytes(modules: Iterable[nn.Module], least_itemsize: int) -> int:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from memfit._torch.distributed import local
 from memfit._torch.module_tree import all_of
 from memfit._torch.tensors import is_plain
 from memfit.compiler.ir import Op, leaves
@@ -26,6 +25,7 @@ from memfit.scheduling.step_graph import OPTIMIZER
 from memfit.scheduling.summary import ModuleNames
 from memfit.scheduling.trace import GraphCall, Trace
 from memfit.sizes import format_size, parse_size
+from memfit.training.discovery import resident_bytes
 
 _EXTRAPOLATED = 2
 """The factor of safety on a step's own memory, if only the step's first part is known."""
@@ -226,8 +226,7 @@ def _requested_bytes(message: str) -> int:
 
 
 def _resident(modules: Sequence[nn.Module], baseline: Baseline) -> list[tuple[int, str]]:
-    tensors = {id(t): t for module in modules for t in (*module.parameters(), *module.buffers())}
-    own_bytes = sum(local(t).nbytes for t in tensors.values() if not nn.parameter.is_lazy(t))
+    own_bytes = resident_bytes(modules)
     state_bytes = baseline.optimizer_needs.state_bytes
     return [
         (own_bytes, "parameters and buffers"),

@@ -21,24 +21,35 @@ from memfit._torch.meter import is_out_of_memory
 from memfit._torch.module_tree import ModuleTree, all_of
 from memfit._torch.patches import Shared
 from memfit.compiler.costs.model import Costs
+from memfit.deferred import product
 from memfit.errors import BudgetWarning
 from memfit.execution import dynamo_backend, interceptor
 from memfit.execution.by_block import BlockCapturer
+from memfit.execution.storages import StorageTracker
 from memfit.gc_utils import without_full_collections
-from memfit.runtime import block_policy, budget_error, plain_policy, rank_watchdog, watch
+from memfit.runtime import (
+    block_policy,
+    budget_error,
+    inference_policy,
+    plain_policy,
+    rank_watchdog,
+    watch,
+)
 from memfit.runtime.backward_policy import BackwardPolicy
+from memfit.runtime.deferred_policy import DeferredPolicy
 from memfit.runtime.forward_policy import ForwardPolicy, OverBudget
 from memfit.runtime.history import StepHistory
 from memfit.runtime.plan_events import PlanPublisher
 from memfit.runtime.signature import signature_of
-from memfit.runtime.step import Step
+from memfit.runtime.step import Step, waiting_for
 from memfit.runtime.watched_step import WatchedStep
 from memfit.scheduling import budget
 from memfit.scheduling.budget import Budget
 from memfit.scheduling.places import FORWARD
 from memfit.scheduling.scheduler import Scheduler
 from memfit.training import optimizer_in_backward
-from memfit.training.discovery import device_of, find_optimizers, modules_behind
+from memfit.training.blocks import Stack
+from memfit.training.discovery import device_of, find_optimizers, modules_behind, widest_layer
 from memfit.training.optimizer_memory import Optimizers
 from memfit.training.rollback import UndoLog
 
@@ -105,6 +116,7 @@ class Fitted:
     def release(self) -> None:
         """Takes off every hook, so that nothing of memfit runs until it is called again."""
         watch.end()
+        product.release()
         self._detach()
         if self.history:
             self.history.device_backend.rest()
@@ -137,8 +149,8 @@ class Fitted:
     @torch.compiler.disable
     def _call(self, args: Any, kwargs: Any, is_compiled: bool) -> Any:
         if not torch.is_grad_enabled() or _is_traced(args, kwargs):
-            watch.waiting_steps()
-            return self.function(*args, **kwargs)
+            is_waiting = watch.waiting_steps() and not _is_traced(args, kwargs)
+            return self._infer(waiting_for(self.history) if is_waiting else None, args, kwargs)
         if interceptor.active():
             raise RuntimeError(
                 "A fitted model was called inside another fitted model or function. A budget is "
@@ -162,6 +174,33 @@ class Fitted:
             running.check(FORWARD)
         self._publisher.publish(step.history, modules)
         return result
+
+    def _infer(self, waiting: Step | None, args: Any, kwargs: Any) -> Any:
+        """Makes a call without gradients. It is plain, unless a waiting step leaves no room."""
+        is_apart = interceptor.active() or torch.is_inference_mode_enabled()
+        if is_apart or not (waiting and waiting.signature.is_captured) or waiting.baseline.sharding:
+            return self.function(*args, **kwargs)
+        arguments = modes.tree_leaves((args, kwargs))
+        nbytes = inference_policy.plain_bytes(waiting, arguments)
+        if nbytes <= inference_policy.free_bytes(waiting):
+            return self.function(*args, **kwargs)
+        history, modules = waiting.history, self.modules(args, kwargs)
+        signature = signature_of(history.device, ModuleTree.of(modules), arguments, True)
+        own = interceptor.Interceptor(StorageTracker(history.device), history.scheduler)
+        own.widest, room = self._widest(waiting, modules), DeferredPolicy(waiting)
+        room.spared(nbytes)
+        with own.intercepting(inference_policy.InferencePolicy(waiting), None, room):
+            return self._captured(waiting.stacks, args, kwargs, (signature, "without gradients"))
+
+    def _captured(self, stacks: list[Stack], args: Any, kwargs: Any, signature: object) -> Any:
+        if stacks:
+            return self._by_block(stacks, self._module, self.function, args, kwargs, signature)
+        return self._compiled(self.function, args, kwargs, signature)
+
+    def _widest(self, step: Step, modules: list[nn.Module]) -> Callable[[], int | None]:
+        # FSDP frees a weight after the step, when a deferred output would still need it.
+        may_defer = self.options.split and not step.baseline.sharding
+        return functools.partial(widest_layer, modules if may_defer else ())
 
     def _new_step(
         self, modules: list[nn.Module], arguments: list[Any], waiting: list[WatchedStep]
@@ -190,11 +229,9 @@ class Fitted:
         arguments = modes.tree_leaves((args, kwargs))
         undo_log = UndoLog(step.history.device, all_of(modules)) if step.is_first else None
         step.begin(undo_log, block_policy.stacks_for(step, modules, arguments))
-        forward, call = plain_call, (self.function, args, kwargs, step.signature)
-        if step.stacks:
-            forward = functools.partial(self._by_block, step.stacks, self._module, *call)
-        elif step.signature.is_captured:
-            forward = functools.partial(self._compiled, *call)
+        forward = plain_call
+        if step.signature.is_captured:
+            forward = functools.partial(self._captured, step.stacks, args, kwargs, step.signature)
         try:
             return self._forward(step, modules, forward)
         except OverBudget:
@@ -226,7 +263,9 @@ class Fitted:
             stack.enter_context(_few_collections.held())
             for optimizer in self._optimizers.in_backward():
                 stack.enter_context(optimizer.hidden())
-            with step.interceptor.intercepting(policy, BackwardPolicy(step, modules)):
+            step.interceptor.widest = self._widest(step, modules)
+            policies = policy, BackwardPolicy(step, modules), DeferredPolicy(step)
+            with step.interceptor.intercepting(*policies):
                 result = forward()
             policy.finish()
         return result

@@ -75,11 +75,13 @@ class ForwardPolicy:
             self._check_minimal(0)
             return False
 
-    def segment_grew(self, segment: SegmentRecorder, workspace_bytes: int) -> None:
+    def segment_grew(
+        self, segment: SegmentRecorder, workspace_bytes: int, is_certain: bool = False
+    ) -> None:
         expected = self._expected(segment.index)
         if not (isinstance(expected, EagerCall) and segment.is_within(expected)):
             self._step.turn_minimal()
-            self._check_minimal(workspace_bytes)
+            self._check_minimal(workspace_bytes, workspace_bytes * is_certain)
 
     def segment_closed(self, index: int, call: EagerCall) -> None:
         if not call.is_within(self._expected(index)):

@@ -18,6 +18,7 @@ from memfit.runtime.history import KnownStep, StepHistory
 from memfit.runtime.signature import Signature
 from memfit.runtime.step import Step
 from memfit.scheduling.baseline import Baseline
+from memfit.scheduling.notes import TOOK_OVER
 from memfit.scheduling.plain import plain_bound_bytes, plain_peak_bytes
 from memfit.scheduling.summary import StepOutcome
 
@@ -47,6 +48,8 @@ def choose_plain(step: Step, waiting: int) -> PlainStep | None:
     if nearest is None:
         return None
     signature, growth = nearest
+    if TOOK_OVER in history.known[signature.of_trace].outcome.notes:
+        return None  # Plain PyTorch would recompute what the plan can keep.
     # A plain call cannot give its activations up, so the calls that follow it must fit as well.
     later = history.company.get(signature.of_trace, [])[waiting + 1 :]
     calls = [(history, signature), *later]
@@ -71,6 +74,8 @@ def last_resort(step: Step) -> PlainStep | None:
     history, trace = step.history, step.trace
     room_bytes = step.budget_bytes - step.baseline.base_bytes
     if trace is None or step.interceptor.calls or room_bytes <= 0 or not may_run_plain(history):
+        return None
+    if trace.deferred_bytes:  # Nobody knows yet what the program will do with whole logits.
         return None
     behaviour = step.behaviours(trace)[-1]
     peak_bytes = history.plain_peaks.get(step.signature) or plain_peak_bytes(
@@ -128,9 +133,10 @@ def _peak_bytes(
     if history.optimizers is not baseline.optimizers:
         baseline = dataclasses.replace(known.outcome.baseline, stale_bytes=0)
     behaviour = history.behaviours(trace, baseline)[0]
+    spared_bytes = history.spared_bytes.get(signature.of_trace, 0)
     if room_bytes is None:
-        return int(plain_bound_bytes(trace, behaviour) * growth)
+        return int((plain_bound_bytes(trace, behaviour) + spared_bytes) * growth)
     if trace.activation_bytes > 1.1 * room_bytes:
         return None
     peak_bytes = plain_peak_bytes(trace, behaviour, history.scheduler.costs)
-    return None if peak_bytes is None else int(peak_bytes * growth)
+    return None if peak_bytes is None else int((peak_bytes + spared_bytes) * growth)

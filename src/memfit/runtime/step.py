@@ -58,6 +58,11 @@ _unfinished = WeakList["Step"]()
 """The steps, of any fitted model, that still hold activations for their first backward pass."""
 
 
+def waiting_for(history: StepHistory | None) -> "Step | None":
+    """Returns the latest step of this model whose backward pass is still to come."""
+    return next((step for step in reversed([*_unfinished]) if step.history is history), None)
+
+
 class Step:
     """One call of a fitted model, and the backward passes through it."""
 
@@ -216,6 +221,16 @@ class Step:
         live_bytes = self.baseline.live_bytes - freed_bytes
         self.baseline = dataclasses.replace(self.baseline, live_bytes=live_bytes)
         return freed_bytes > 0
+
+    def give_way(self) -> None:
+        """Frees all that can be recomputed, for what the program does with an output."""
+        if self.is_in_forward:
+            self.turn_minimal()
+        else:
+            self.drop_plan()
+            self.interceptor.evict()
+            self.watched.turn("giving way", self.history.device_backend.allocated_bytes())
+        self.make_room()
 
     def drop_guesses(self) -> bool:
         """Goes on with only what is certain to be needed. Returns False if it does so already."""

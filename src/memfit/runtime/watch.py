@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from memfit._torch import hooks, modes
+from memfit.deferred import product
 from memfit.device.base import DeviceBackend
 from memfit.device.gauge import Gauge, Span
 from memfit.errors import BudgetWarning
@@ -50,6 +51,7 @@ class Watch:
 
     def run_backward(self, run: Callable[[], Any], wanted_nodes: list[Any], retains: bool) -> Any:
         output_gradients.before_backward(wanted_nodes)
+        product.before_backward(wanted_nodes)
         waiting = [watched for watched in self.steps if watched.is_waiting()]
         for watched in waiting[-1:] if all(watched.is_plain for watched in waiting) else ():
             watched.enter(Place("backward"))
@@ -58,6 +60,8 @@ class Watch:
         except BaseException:
             end(learns=False)
             raise
+        finally:
+            product.after_backward()
         for watched in (watched for watched in waiting if watched.is_plain):
             watched.has_gone_backward = True
             watched.is_waiting = lambda: False

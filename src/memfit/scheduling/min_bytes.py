@@ -81,7 +81,7 @@ def _least_bytes(floors: Floors, behaviour: LoopBehaviour, uncertainty: float) -
     floor = floors.of(hope)
     # A step that is one graph runs as plain PyTorch if that takes less than any plan.
     may_be_plain = floors.minimal_bytes is None and scheduler.backend == "eager"
-    may_be_plain &= not hope.stepped
+    may_be_plain &= not (hope.stepped or trace.deferred_bytes)
     own_bytes = plain_peak_bytes(trace, hope, scheduler.costs) if may_be_plain else None
     if own_bytes is None:
         return floor.min_bytes(uncertainty)

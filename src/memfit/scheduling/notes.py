@@ -20,3 +20,6 @@ class Note(NamedTuple):
 
     kind: NoteKind
     text: str
+
+
+TOOK_OVER = Note(NoteKind.CAPTURE, "the plan has taken over from the model's own checkpointing")

@@ -104,7 +104,7 @@ def loss_allowance_bytes(seed_bytes: int, trace: Trace) -> int:
     """Guesses what a loss outside the model takes. One of half precision is taken in float32."""
     is_half = any(trace.slots[slot].is_half for slot in trace.returned - trace.small_outputs)
     copies = OUTSIDE_LOSS_COPIES * (2 if is_half else 1)
-    return copies * seed_bytes if seed_bytes > _SCALAR_BYTES else 0
+    return copies * seed_bytes + trace.deferred_bytes if seed_bytes > _SCALAR_BYTES else 0
 
 
 class _StepGraphBuilder:

@@ -20,6 +20,8 @@ from memfit.compiler.plain_memory import PlainGraph
 
 SMALL_OUTPUT_BYTES = 4096
 """Every plan lets the caller keep outputs of up to this size, such as the loss."""
+LEAST_DEFERRED_ROWS = 16
+"""The smallest slice in which a deferred output is read."""
 SAVED = 0
 """Stands for all that an eager segment has saved, where a graph call would list values."""
 
@@ -124,6 +126,8 @@ class Trace:
     copies: tuple[Copy, ...]
     seeds: frozenset[int]
     """The slots that the loss is presumed to come from."""
+    deferred_bytes: int
+    """The least that a loss on its deferred outputs takes, or 0 if it has none."""
     outside: tuple[weakref.ref[torch.Tensor], ...] = field(compare=False)
 
     def is_within(self, other: "Trace") -> bool:
@@ -200,7 +204,7 @@ class Trace:
     def returns_logits(self) -> bool:
         """Whether the loss comes from an output that is larger than any one activation."""
         sizes = (self.slots[slot].nbytes for slot in self.seeds - self.small_outputs)
-        return max(sizes, default=0) > self.largest_activation_bytes
+        return max(sizes, default=0) > (0 if self.deferred_bytes else self.largest_activation_bytes)
 
     @property
     def flows(self) -> list[Flow]:

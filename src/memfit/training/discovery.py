@@ -11,12 +11,14 @@ from torch.optim import Optimizer
 
 from memfit._torch import distributed
 from memfit._torch.module_tree import ModuleTree
-from memfit._torch.tensors import is_plain
+from memfit._torch.tensors import inner_tensors, is_plain
 from memfit.device.lookup import CPU, check_supported
 from memfit.gc_utils import instances_on_heap
 
 _DEPTH = 4
 _WIDTH = 64
+_MOST_ALIKE = 3
+"""An embedding, a head and an adapter for that have a vocabulary's size."""
 
 
 def modules_behind(*roots: Any) -> list[nn.Module]:
@@ -65,11 +67,13 @@ def device_of(tree: ModuleTree, arguments: Iterable[Any]) -> torch.device:
     odd = [p for p in parameters if not is_plain(p) and not nn.parameter.is_lazy(p)]
     shards = distributed.Sharding(tree.roots).parameters() if odd else set()
     for parameter in odd:
-        if id(parameter) not in shards:
+        is_split = distributed.local(parameter) is not parameter
+        is_quantised = not (parameter.requires_grad or is_split) and inner_tensors(parameter)
+        if id(parameter) not in shards and not is_quantised:
             raise ValueError(
-                f"memfit cannot count {type(parameter).__name__} parameters, as quantised and "
-                "tensor-parallel models have. It fits plain parameters, and those that FSDP2's "
-                "fully_shard() has sharded."
+                f"memfit cannot count {type(parameter).__name__} parameters. It fits plain ones, "
+                "frozen ones that bitsandbytes or torchao has quantised, and those that FSDP2's "
+                "fully_shard() has sharded. Freeze or convert them, or only record this model."
             )
     tensors = [*parameters, *(a for a in arguments if isinstance(a, torch.Tensor))]
     devices = {tensor.device for tensor in tensors} - {CPU}
@@ -81,6 +85,32 @@ def device_of(tree: ModuleTree, arguments: Iterable[Any]) -> torch.device:
     device = devices.pop() if devices else CPU
     check_supported(device)
     return device
+
+
+def widest_layer(modules: Iterable[nn.Module]) -> int | None:
+    """The longest side of any weight, if hardly another has it, as with a vocabulary."""
+    weights = (own for own in ModuleTree.of(list(modules)).parameters if is_plain(own))
+    sides = [max(own.shape) for own in weights if own.dim() == 2 and min(own.shape) > 1]
+    return max(sides) if sides and sides.count(max(sides)) <= _MOST_ALIKE else None
+
+
+def resident_bytes(modules: Iterable[nn.Module]) -> int:
+    """The size of the parameters and buffers, with the scales of those that are quantised."""
+    own = (t for module in modules for t in (*module.parameters(), *module.buffers()))
+    found = []
+    for tensor in (distributed.local(tensor) for tensor in own if not nn.parameter.is_lazy(tensor)):
+        found += inner_tensors(tensor) or [tensor]
+        found += _attached(tensor, _DEPTH - 1) if is_plain(tensor) else ()
+    return sum({id(tensor): tensor.nbytes for tensor in found}.values())
+
+
+def _attached(thing: Any, depth: int) -> Iterator[torch.Tensor]:
+    for part in getattr(thing, "__dict__", {}).values() if depth else ():
+        if isinstance(part, torch.Tensor):
+            is_itself = torch.is_tensor(thing) and part.data_ptr() == thing.data_ptr()
+            yield from () if is_itself else [part]
+        elif not isinstance(part, nn.Module | type):
+            yield from _attached(part, depth - 1)
 
 
 def as_optimizers(given: Any) -> list[Optimizer]:

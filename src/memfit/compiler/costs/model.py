@@ -83,7 +83,9 @@ class Costs:
             found = self._try(key, op, values, trial_bytes) or found
         seconds = found.seconds if found and self._is_timed else None
         if seconds is None:
-            seconds = estimates.seconds(op, values)
+            # No model knows a custom operator's arithmetic, so its real time counts too.
+            timed_seconds = found.seconds if found and kernels.is_custom_op(op.target) else None
+            seconds = max(estimates.seconds(op, values), timed_seconds or 0.0)
         if found is None:
             return Cost(seconds, self._most_workspace_bytes(op, values, trial_bytes), False)
         return Cost(seconds, found.workspace_bytes + estimates.generator_bytes(op), True)
@@ -106,13 +108,26 @@ class Costs:
         return self._measurements.get(key) is None and key not in self._unmeasurable
 
     def measuring(self, op: Op, values: Sequence[Value]) -> Callable[..., Any]:
-        """Wraps a custom operator so that its first real run is measured.
+        """Wraps a custom operator so that its first real run is measured, and its second timed.
 
         It cannot have a trial run, since it may have side effects.
         """
+        key = _signature(op, values)
+
+        def timed(found: Measurement, args: Any, kwargs: Any) -> Any:
+            results: list[Any] = []
+            seconds = self.device_backend.seconds_of(
+                lambda: results.append(op.target(*args, **kwargs))
+            )
+            self._measurements.put(key, found._replace(seconds=seconds))
+            self.revision += 1
+            return results.pop()
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_dry_run() or not self.is_unknown(op, values):
+            found = self._measurements.get(key)
+            if found and found.seconds is None and op.is_replayed and not is_dry_run():
+                return timed(found, args, kwargs)
+            if found or key in self._unmeasurable or is_dry_run():
                 return op.target(*args, **kwargs)
             result, usage = self.device_backend.measure(lambda: op.target(*args, **kwargs))
             self.note_real_run(op, values, usage)

@@ -24,7 +24,8 @@ from memfit.compiler import kernels
 from memfit.compiler.costs.model import Costs
 from memfit.compiler.execute import Emit, OpRun, as_traced, footprints
 from memfit.compiler.fake_memory import FakeMemoryTracker
-from memfit.compiler.inductor.pieces import Piece, example_of, graph_of, sizes_of
+from memfit.compiler.foreign import example_of
+from memfit.compiler.inductor.pieces import Piece, graph_of, sizes_of
 from memfit.compiler.ir import Op, Value, leaves
 from memfit.compiler.joint import Joint, Source
 from memfit.compiler.numbers import Scalar
@@ -67,7 +68,9 @@ class Inductor:
             return [example_of(value.layout, symbols) for value in inputs]
 
         try:
-            versions.append(compile_graph(graph, numbers, make_inputs))
+            versions.append(
+                compile_graph(fx.GraphModule(torch.nn.Module(), graph), numbers, make_inputs)
+            )
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -115,12 +115,5 @@ def graph_of(runs: Sequence[OpRun], symbols: Sequence[Any], own: Callable[[Op], 
     return PieceGraph(graph, inputs, tuple(made), tuple(frees))
 
 
-def example_of(layout: Layout, symbols: dict[Any, Any]) -> Any:
-    """Makes an input for tracing, given a symbolic integer for each symbol."""
-    sizes = layout.shape, layout.stride
-    shape, stride = mapped(Size, lambda size: computed(size.expression, symbols), sizes)
-    return layout._replace(shape=shape, stride=stride).empty()
-
-
 def _with_layout(name: str, shape: Any, stride: Any, dtype: Any, device: Any, *args: Any) -> Any:
     return getattr(kernels, name)(*args, Layout(tuple(shape), tuple(stride), dtype, device))

@@ -91,9 +91,14 @@ def finer_cuts(layout: Layout, axis: Axis) -> list[tuple[int, int]]:
     `rows` of each such dimension, relative to the axis.
     """
     pairs = zip(layout.shape, layout.stride, strict=True)
-    spans = ((size, size * step) for size, step in pairs if step and not step % axis.pitch)
-    finer = ((size, span) for size, span in spans if 1 < size < axis.rows)
-    return [(axis.period // span, size) for size, span in finer if not axis.period % span]
+    cuts = []
+    for size, step in (pair for pair in pairs if pair[1] and not pair[1] % axis.pitch):
+        # A shifted view stops short of the next dimension's stride.
+        sizes = range(size, size + MOST_MISSING + 1)
+        rows = next((own for own in sizes if own * step in layout.stride), size)
+        if size > 1 and rows < axis.rows and not axis.period % (rows * step):
+            cuts.append((axis.period // (rows * step), rows))
+    return cuts
 
 
 def narrowed(layout: Layout, cut: RowCut, rows: int) -> Layout:

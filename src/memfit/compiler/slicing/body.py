@@ -57,6 +57,7 @@ def loop_of(stage: Stage, group: Group, size: int, capture: Capture, recipe: obj
         tuple(arguments),
         {},
         stage.outputs,
+        max(op.rerun for op in stage.ops),
         is_backward=stage.ops[-1].is_backward,
         modules=tuple(os.path.commonprefix([op.modules for op in main])),  # noqa: RUF071
         lines=main[0].lines,

@@ -17,7 +17,7 @@ from memfit.compiler.joint import Joint, PrunedBackward
 from memfit.compiler.slicing.axes import RowCut
 from memfit.compiler.slicing.body import loop_of
 from memfit.compiler.slicing.groups import Group, GroupFinder, Seed
-from memfit.compiler.slicing.loop import Loop
+from memfit.compiler.slicing.loop import Loop, stood_for
 from memfit.compiler.slicing.resizing import Recipe
 from memfit.compiler.slicing.sections import Section, sections_of, width_bytes
 from memfit.compiler.slicing.stages import Item, Stage, staged
@@ -67,14 +67,29 @@ def passes_of(
         return whole
     known = _remembered.setdefault(backward, {})
     if (slice_bytes, is_redone) not in known:
-        forward, results = whole.forward, joint.result_values
-        if is_redone:
-            wanted = {value for op in whole.backward for value in op.reads}
-            forward = tuple(forward[at] for at in needed_ops(forward, wanted, joint.checkpoints))
-            results = frozenset()
-        rewrite = Rewrite(joint, frozenset(backward.gradients.values()), slice_bytes)
-        known[slice_bytes, is_redone] = rewrite.run(Passes(forward, whole.backward), results)
+        passes, early = None, joint.early
+        if early and backward.tangents.keys() == {early.result}:
+            both = Passes((*joint.forward, *early.forward), early.backward)
+            passes = _sliced(joint, backward, both, slice_bytes, is_redone)
+            looped = {op for loop in passes.forward for op in stood_for(loop) if op is not loop}
+            # Without slices it would gain nothing, and round differently.
+            passes = None if looped.isdisjoint(early.forward) else passes
+        known[slice_bytes, is_redone] = passes or _sliced(
+            joint, backward, whole, slice_bytes, is_redone
+        )
     return known[slice_bytes, is_redone]
+
+
+def _sliced(
+    joint: Joint, backward: PrunedBackward, passes: Passes, slice_bytes: int, is_redone: bool
+) -> Passes:
+    forward, results = passes.forward, joint.result_values
+    if is_redone:
+        wanted = {value for op in passes.backward for value in op.reads}
+        forward = tuple(forward[at] for at in needed_ops(forward, wanted, joint.checkpoints))
+        results = frozenset()
+    rewrite = Rewrite(joint, frozenset(backward.gradients.values()), slice_bytes)
+    return rewrite.run(Passes(forward, passes.backward), results)
 
 
 class Rewrite:

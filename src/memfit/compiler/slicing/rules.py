@@ -54,7 +54,8 @@ NO_REDUCTION, MEAN, SUM = range(3)
 def rules_of(op: Op, values: Sequence[Value]) -> list[SplitRule]:
     """Returns every way to split the operator. Only pure ones with dense outputs have any."""
     outputs = [values[value] for value in op.writes]
-    if op.rerun is not Rerun.FREELY or op.rng_device or not outputs or not outputs[0].nbytes:
+    is_pure = op.rerun is Rerun.FREELY or op_traits.has(name_of(op.target), Trait.SELECTS)
+    if not is_pure or op.rng_device or not outputs or not outputs[0].nbytes:
         return []
     if any(not out.layout.is_dense or out.nbytes != out.layout.dense_bytes for out in outputs):
         return []
@@ -142,6 +143,13 @@ def _along_one(op: Op, output: Layout) -> Iterator[SplitRule]:
             yield SplitRule((dim,) * len(op.refs), (dim,))
 
 
+@_rules_for("topk")
+def _top(op: Op, output: Layout) -> Iterator[SplitRule]:
+    for dim in _others(output, arguments(op).get("dim", -1)) if output.shape else ():
+        yield SplitRule((dim,), (dim, dim))
+
+
+@_rules_for("argmax argmin")
 @_rules_for("sum mean amax amin max min logsumexp var var_mean std any all linalg_vector_norm")
 def _reduction(op: Op, output: Layout) -> Iterator[SplitRule]:
     given, rank = arguments(op), len(op.refs[0].layout.shape)

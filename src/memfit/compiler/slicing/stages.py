@@ -99,6 +99,7 @@ def _whole_values(
     # If the first output is whole, so are the others. Otherwise attention would be recomputed
     # just for its statistics.
     for op in section.forward:
+        whole.update(op.writes if op.rerun is Rerun.NEVER else ())  # No slice may pick again.
         if op.writes and op.writes[0] in whole:
             # A mean loss is divided by its second output, whether anything else reads that or not.
             whole.update(op.writes if is_nll_loss(op) else read.intersection(op.writes))
