@@ -187,12 +187,10 @@ def test_a_custom_autograd_function():
     job(lambda: Stack(Clipped.apply, depth=4)).check(lambda peak: 0.6 * peak)
 
 
-def test_inductor_compiles_two_shapes_and_says_that_it_leaves_the_rest():
+def test_inductor_compiles_two_sizes_of_image_and_says_that_it_leaves_the_rest():
     small = Job(
-        lambda: nn.Sequential(
-            nn.Linear(WIDTH, WIDTH, bias=False), nn.Linear(WIDTH, WIDTH, bias=False)
-        ),
-        lambda step: rows(count=8 + step // 3),
+        lambda: nn.Sequential(nn.Conv2d(4, 4, 1, bias=False), nn.Conv2d(4, 4, 1, bias=False)),
+        lambda step: (torch.randn(8 + step // 3, 4, 3, 3),),
         lambda model, batch: model(*batch).sum().backward(),
         steps=12,
     )

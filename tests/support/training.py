@@ -25,6 +25,8 @@ def copied(tensor):
 def state_of(model):
     state = {f"buffer {name}": copied(buffer) for name, buffer in model.named_buffers()}
     for name, parameter in model.named_parameters():
+        if type(parameter) is not torch.nn.Parameter:
+            continue  # A quantised weight is frozen, and is no array of numbers.
         state |= {f"weight {name}": copied(parameter), f"grad {name}": copied(parameter.grad)}
     generators = [torch.get_rng_state()]
     if any(parameter.is_cuda for parameter in model.parameters()):

@@ -21,9 +21,9 @@ def _shallow_copy(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimiz
     return copy
 
 
-def alone(optimizer: Optimizer, group: dict[str, Any], parameter: torch.Tensor) -> Optimizer:
-    """Returns a copy that shares the optimizer's state, and steps only this parameter."""
-    return _shallow_copy(optimizer, [group | {"params": [parameter]}])
+def alone(optimizer: Optimizer, group: dict[str, Any], *parameters: torch.Tensor) -> Optimizer:
+    """Returns a copy that shares the optimizer's state, and steps only these parameters."""
+    return _shallow_copy(optimizer, [group | {"params": list(parameters)}])
 
 
 def step_of(optimizer: Optimizer) -> Callable[[], Any]:

@@ -6,12 +6,13 @@ custom operator it gets no trial run, and its first real run is measured.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import getitem
 from typing import Any
 
 import torch
 from torch import fx, nn
 
-from memfit._torch import higher_order, modes, tensors
+from memfit._torch import higher_order, modes, symbolic, tensors
 from memfit._torch.inductor import Compiled, compile_graph, computed
 from memfit._torch.layout import Layout
 from memfit.compiler.ir import Ref, flat_results, leaves, mapped
@@ -44,14 +45,14 @@ def is_supported(node: fx.Node) -> bool:
 
 
 def as_one_operator(
-    target: Any, args: Any, kwargs: Any, is_blank: Callable[[Ref], bool], symbols: Sequence[Size]
+    node: fx.Node, args: Any, kwargs: Any, is_blank: Callable[[Ref], bool], symbols: Sequence[Size]
 ) -> tuple[Foreign, tuple[Any, ...], dict[str, Any]]:
     """`is_blank` says that a tensor has just been allocated, and `symbols` are the graph's."""
 
     def written(own: Any) -> Ref | Layout:
         return own.layout if isinstance(own, Ref) and is_blank(own) else own
 
-    name = higher_order.name_of(target)
+    name = higher_order.name_of(node.target)
     if name == higher_order.WRITING:
         kwargs = kwargs | {higher_order.BASES: list(map(written, kwargs[higher_order.BASES]))}
         return Foreign(tensors.name_of(args[0]), higher_order.run_writing, args[0]), args, kwargs
@@ -60,7 +61,11 @@ def as_one_operator(
         given = {key: written(own) if key in names else own for key, own in given.items()}
         foreign = Foreign(higher_order.triton_name(kwargs["kernel_idx"]), higher_order.run_triton)
         return foreign, (), kwargs | {"kwargs": given}
-    compiled = _CompiledOperator(target, args, kwargs, [size.expression for size in symbols])
+    results, expressions = (
+        flat_results(symbolic.example_of(node)),
+        [own.expression for own in symbols],
+    )
+    compiled = _CompiledOperator(node.target, args, kwargs, expressions, len(results))
     return Foreign(str(name), compiled), (list(symbols), *leaves(Ref, (args, kwargs))), {}
 
 
@@ -79,6 +84,7 @@ class _CompiledOperator:
     args: Any
     kwargs: Any
     symbols: Sequence[Any]
+    results: int
     versions: list[Compiled] = field(default_factory=list)
 
     def __call__(self, sizes: Sequence[int], *given: torch.Tensor) -> Any:
@@ -103,5 +109,7 @@ class _CompiledOperator:
 
         call = mapped(Ref, lambda _: graph.placeholder(f"input_{len(graph.nodes)}"), self.args)
         call = mapped(Size, lambda size: computed(size.expression, sizes), (call, self.kwargs))
-        graph.output(graph.call_function(self.target, *mapped(fx.GraphModule, subgraph, call)))
+        result = graph.call_function(self.target, *mapped(fx.GraphModule, subgraph, call))
+        flat = graph.call_function(flat_results, (result,))
+        graph.output([graph.call_function(getitem, (flat, at)) for at in range(self.results)])
         return fx.GraphModule(root, graph)

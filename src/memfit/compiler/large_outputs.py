@@ -52,6 +52,7 @@ def tail_of(module: fx.GraphModule, width: int | None) -> Tail | None:
     if not members:
         return None
 
+    members |= {given for own in members for given in own.all_input_nodes if _views_input(given)}
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     room, nodes = graph.placeholder("room"), sorted(members)
     inputs = tuple(
@@ -114,6 +115,12 @@ def _is_repeatable(node: fx.Node) -> bool:
     is_differentiated &= torch.is_grad_enabled()
     is_alike = all(is_plain(t) and not version_of(t) and t.device == own.device for t in inputs)
     return is_alike and not version_of(own) and own.requires_grad == is_differentiated
+
+
+def _views_input(node: fx.Node) -> bool:
+    is_view = _name(node) in ("getitem", "t", "getattr")
+    is_given = all(own.op == "placeholder" for own in node.all_input_nodes)
+    return is_view and is_given and len(node.all_input_nodes) == 1 and _is_repeatable(node)
 
 
 def _is_product(node: fx.Node, width: int | None) -> bool:

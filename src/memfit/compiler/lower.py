@@ -190,7 +190,7 @@ class _Lowering:
             return None  # It asserts something about sizes, which Dynamo's guards have checked.
         target: Any = node.target
         if foreign.is_supported(node):
-            call = target, args, kwargs, self.is_blank, self.sizes()
+            call = node, args, kwargs, self.is_blank, self.sizes()
             target, args, kwargs = foreign.as_one_operator(*call)
         elif op_traits.is_empty_factory(tensors.name_of(target)):
             self.blank.update(ref.value for ref in written)

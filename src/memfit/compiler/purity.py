@@ -49,7 +49,9 @@ def run(
     kept: dict[Op, Any],
 ) -> Any:
     """Runs an operator that a plan may recompute. If it must not, `kept` stands in for that."""
-    if (kind := kind_of(op)) in _pure or modes.is_dry_run():
+    # A Triton kernel and `flex_attention` can reach nothing but their arguments.
+    is_kernel = isinstance(op.target, Foreign) and op.target.operator is None
+    if is_kernel or (kind := kind_of(op)) in _pure or modes.is_dry_run():
         return call(*args, **kwargs)
     if op not in kept:
         devices = {CPU, *(own.device for own in leaves(torch.Tensor, (args, dict(kwargs))))}

@@ -75,6 +75,10 @@ def dispatch(target: Any, args: Any, kwargs: Any, run: Callable[[Any, Any, Any],
             found = operators.extended(given[0].node, target, args, kwargs, Deferred, _view_of)
             if found:
                 return Deferred.on(*found)
+        name = tensors.name_of(target)
+        if len(given) == 1 and given[0] is first and (name[:4] == "new_" or name[-5:] == "_like"):
+            blank = torch.empty((), dtype=first.dtype, device=first.device).expand(first.shape)
+            args = blank, *args[1:]  # It wants the shape and the dtype, and no values.
         only_reads = is_operator and not (tensors.is_mutating(target) or tensors.is_view(target))
         args, kwargs = modes.tree_map_only(Deferred, _read if only_reads else whole, (args, kwargs))
     return run(target, args, kwargs)

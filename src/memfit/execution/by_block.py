@@ -42,6 +42,8 @@ class BlockCapturer:
         self._blocks: set[nn.Module] = set()
         self._firsts: set[nn.Module] = set()
         self._is_trained = True
+        self._entry: nn.Module | None = None
+        """The module at which the capture of what lies around the blocks starts."""
         self._signature: object = None
 
     def __call__(
@@ -57,6 +59,8 @@ class BlockCapturer:
         callers = {caller for stack in stacks if (caller := stack.caller()) is not None}
         blocks = (own for stack in stacks for own in (*stack.blocks, *stack.others))
         self._blocks = {block for block in blocks if _is_method(block.forward, block)}
+        entry = None if root is None else _behind_wrappers(root, callers)
+        self._entry = None if entry in callers else entry
         self._is_trained = torch.is_grad_enabled()
         firsts = map(_odd_first, stacks if self._is_trained else ())
         self._firsts = {first for first in firsts if first is not None}
@@ -68,9 +72,9 @@ class BlockCapturer:
                 exits.callback(setattr, active, "takes_over", active.takes_over)
                 active.takes_over = self._calls_block
             exits.enter_context(self._inner.settings())
-            for module in (self._blocks | callers) - {root}:
+            for module in (self._blocks | callers | {entry}) - {root, None}:
                 exits.enter_context(self._standing_in(module))
-            if root in callers:
+            if entry in callers or entry is not root:
                 return function(*args, **kwargs)
             return self._outer(function, args, kwargs, signature)
 
@@ -83,6 +87,7 @@ class BlockCapturer:
         return (is_block and is_call) or function in map(self._stand_ins.get, self._blocks)
 
     def _end(self) -> None:
+        self._entry = None
         self._backend.forget()  # Settings may change before the next pass.
         self._forwards, self._blocks, self._firsts, self._outer.length = {}, set(), set(), None
 
@@ -112,6 +117,8 @@ class BlockCapturer:
     def _call(self, module: Any, args: Any, kwargs: Any) -> Any:
         """Another thread may get here too, even after the pass has ended."""
         forward, active = self._forwards.get(module) or module.forward, interceptor.active()
+        if active and module is self._entry:
+            return self._outer(forward, args, kwargs, self._signature)
         is_captured = module in self._blocks and torch.is_grad_enabled() == self._is_trained
         # Under the program's own checkpoint, a block must run as it will when that repeats it.
         if active and is_captured and active.gets_saved_tensors():
@@ -123,6 +130,16 @@ class BlockCapturer:
                 forward = types.MethodType(checkpointed, module)
             return self._inner(forward, args, kwargs, (self._signature, id(module)))
         return forward(*args, **kwargs)
+
+
+def _behind_wrappers(module: nn.Module, callers: set[nn.Module]) -> nn.Module:
+    """Skips modules that only pass a call on, as PEFT's do, and that Dynamo is slow to trace."""
+    children, own = list(module.children()), list(module.parameters(recurse=False))
+    if module in callers or own or len(children) != 1:
+        return module
+    kinds = {own.kind for own in inspect.signature(module.forward).parameters.values()}
+    passes_on = inspect.Parameter.VAR_KEYWORD in kinds
+    return _behind_wrappers(children[0], callers) if passes_on else module
 
 
 def _odd_first(stack: Stack) -> nn.Module | None:

@@ -97,7 +97,7 @@ class DynamoGraph:
         if self._tail:
             mode = torch.set_grad_enabled(self._tail.has_gradient)
             with mode, active.paused(), modes.without_autocast():
-                self._add_deferred(self._tail, active.room, args, results)
+                self._add_deferred(self._tail, active, args, results)
         if active.graph_calls > graphs_before and not modes.is_dry_run():
             with active.paused():
                 for position in self._cached:
@@ -108,11 +108,16 @@ class DynamoGraph:
                         active.storages.hold(results[position])
         return results
 
-    def _add_deferred(self, tail: Tail, room: Any, args: Sequence[Any], results: list[Any]) -> None:
+    def _add_deferred(
+        self, tail: Tail, active: interceptor.Interceptor, args: Sequence[Any], results: list[Any]
+    ) -> None:
         at = self._positions
         inputs = [args[at[own]] if own in at else results.pop() for own in reversed(tail.inputs)]
-        for position, own in zip(tail.positions, tail.graph(room, *inputs[::-1]), strict=True):
+        for position, own in zip(
+            tail.positions, tail.graph(active.room, *inputs[::-1]), strict=True
+        ):
             results[position] = own
+            active.deferred_sizes.append(own.nbytes)
 
     def _holds_masks(self, args: Sequence[Any]) -> bool:
         sizes = self._symbols.bind(args)

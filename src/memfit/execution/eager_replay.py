@@ -56,14 +56,18 @@ class Handle:
     """What autograd holds in place of a saved tensor."""
 
     def __init__(self, tensor: torch.Tensor, source: _ReplaySource | None) -> None:
-        self.tensor: torch.Tensor | None = tensor.detach()
+        is_weight = source is None and type(tensor) is torch.nn.Parameter
+        self.tensor: torch.Tensor | None = tensor if is_weight else tensor.detach()
         self.source = source
         self.read_in: int | None = None
         self.fingerprint: float | None = None
         self.saved_value = source and source.cell.value
         """Batch norm gives its running statistics a new value after autograd has saved them."""
         # Hooks switch off autograd's own check. This alias keeps the version, not the memory.
-        self._witness, self._version = tensor.detach(), version_of(tensor)
+        self._witness, self._version = (
+            tensor.detach() if source else self.tensor,
+            version_of(tensor),
+        )
         if source:
             self._witness.data = tensor.new_empty(0)
 
@@ -228,7 +232,7 @@ class ReplayLog:
         is_blank = op_traits.is_empty_factory(name_of(op.target))
         fresh = [None if t is None else self._new_cell(t, False, is_blank).value for t in made]
         outputs = (*(cell.value for cell in cells), *fresh)
-        self.segment.ops.append(Op(target, args, kwargs, outputs, op.rerun))
+        self.segment.ops.append(Op(target, args, kwargs, outputs))
 
     def close(self) -> None:
         """Forgets the operators and checkpoints that no handle needs."""

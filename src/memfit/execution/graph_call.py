@@ -237,7 +237,7 @@ class GraphRun:
         if self._pass is not None:
             self._pass.running = iter(())  # It refers back to the pass.
             self._pass = None
-            self.state.tensors = {}
+            self.state = CallState(draws=self.state.draws if self.is_retained() else {})
 
 
 def _without_autocast(running: Iterator[Emit]) -> Emit | None:

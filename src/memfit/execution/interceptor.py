@@ -87,6 +87,7 @@ class Interceptor:
         self.widest: Callable[[], int | None] = lambda: None
         """Gives the width of the layer whose output may be deferred."""
         self.room: Room
+        self.deferred_sizes: list[int] = []
         self._deferred_bytes = 0
         self._policy: ForwardSupervisor
         self._supervisor: BackwardSupervisor | None
@@ -326,6 +327,10 @@ class Interceptor:
     def _pack(self, tensor: torch.Tensor) -> Any:
         if not hasattr(self, "_policy") or capture.is_compiling():
             return tensor.detach()
+        if self._segment and type(tensor) is torch.nn.Parameter and tensors.is_plain(tensor):
+            # Most saved tensors are weights, which are never replayed, and need no alias.
+            self.storages.saved_outside.add(tensors.storage_key(tensor))
+            return self._supervisor, self._segment.index, Handle(tensor, None)
         if self._watcher.is_paused or isinstance(tensor, deferred.Deferred):
             return None, 0, Handle(tensor, None)
         with self.paused():

@@ -81,5 +81,6 @@ def _row_bytes(block: nn.Module) -> int:
 def _widest_bytes(modules: Iterable[nn.Module], least_itemsize: int) -> int:
     """The size of the longest row that a product with one of these modules' own weights makes."""
     products = (module for module in modules if not isinstance(module, nn.Embedding))
-    weights = (p for module in products for p in module.parameters(recurse=False) if p.dim() == 2)
+    own = (p for module in products for p in module.parameters(recurse=False))
+    weights = (p for p in own if p.dim() == 2 and min(p.shape) > 1)
     return max((max(p.shape) * max(p.itemsize, least_itemsize) for p in weights), default=0)

@@ -24,6 +24,7 @@ def plain_bytes(waiting: Step, arguments: Sequence[object]) -> int:
     own = max((t.numel() for t in arguments if torch.is_tensor(t) and not t.is_nested), default=0)
     theirs = max(map(math.prod, waiting.signature.shapes), default=0)
     largest_bytes = waiting.trace.largest_activation_bytes if waiting.trace else 0
+    largest_bytes = max([largest_bytes, *waiting.interceptor.deferred_sizes])
     return _COPIES * largest_bytes * own // max(theirs, 1)
 
 

@@ -45,7 +45,7 @@ class Baseline:
         return self.live_bytes - self.stale_bytes + self.coming_bytes
 
     def without_guesses(self) -> "Baseline":
-        """Leaves out the memory of an optimizer that could not step on fake tensors."""
+        """Leaves out an optimizer that could not step on fakes, and the rounding of any other."""
         return replace(self, optimizer_needs=self.optimizer_needs.without_guesses())
 
     def headroom_bytes(self, budget_bytes: int) -> int:

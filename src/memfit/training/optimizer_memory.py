@@ -1,7 +1,9 @@
 """What optimizers will allocate: the state that appears at their first step, and temporaries."""
 
 import functools
+import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +24,8 @@ from memfit.device.lookup import backend_of
 from memfit.training.discovery import holds_any, parameters_of
 from memfit.training.optimizer_in_backward import OptimizerInBackward, stepping_in_backward
 
+_MANY = 100
+
 
 class OptimizerNeeds(NamedTuple):
     """The memory of all of a model's optimizers."""
@@ -32,10 +36,15 @@ class OptimizerNeeds(NamedTuple):
     """The part of the state that does not exist yet."""
     workspace_bytes: int = 0
     is_estimate: bool = False
+    padding: float = 0.0
+    """The share of these sizes that allows for the allocator's rounding at its worst."""
 
     def without_guesses(self) -> "OptimizerNeeds":
         present_bytes = self.state_bytes - self.missing_bytes
-        return OptimizerNeeds(present_bytes, is_estimate=True) if self.is_estimate else self
+        if self.is_estimate:
+            return OptimizerNeeds(present_bytes, is_estimate=True)
+        missing_bytes, workspace_bytes = (int(own * (1 - self.padding)) for own in self[1:3])
+        return OptimizerNeeds(present_bytes + missing_bytes, missing_bytes, workspace_bytes)
 
 
 class _StepMemory(NamedTuple):
@@ -43,6 +52,7 @@ class _StepMemory(NamedTuple):
     """The size of each parameter's state, by the parameter's `id`."""
     workspace_bytes: int
     is_estimate: bool
+    padding: float
 
 
 class Optimizers:
@@ -117,11 +127,12 @@ class Optimizers:
 
     def needs(self, device: torch.device) -> OptimizerNeeds:
         present_bytes = missing_bytes = workspace_bytes = 0
-        is_estimate = False
+        is_estimate, paddings = False, []
         for optimizer in self.alive():
             parameters = parameters_of(optimizer)
             key = id(optimizer), *map(_identity, parameters)
-            memory = self._memory[key] = self._memory.get(key) or _step_memory(optimizer, device)
+            memory = self._memory[key] = self._memory.get(key) or _memory_of(optimizer, device)
+            paddings.append(memory.padding)
             if memory.is_estimate and id(optimizer) in self._stepped:
                 # Its state is there to be seen, and its temporaries have been measured.
                 state = leaves(torch.Tensor, list(optimizer.state.values()))
@@ -136,7 +147,8 @@ class Optimizers:
                 workspace_bytes = max(workspace_bytes, memory.workspace_bytes)
             is_estimate |= memory.is_estimate
         state_bytes = present_bytes + missing_bytes
-        return OptimizerNeeds(state_bytes, missing_bytes, workspace_bytes, is_estimate)
+        padding = min(paddings, default=0.0)
+        return OptimizerNeeds(state_bytes, missing_bytes, workspace_bytes, is_estimate, padding)
 
     def new_state_bytes(self, device: torch.device, before: OptimizerNeeds) -> int:
         """The state that has been made since they had these needs."""
@@ -194,6 +206,51 @@ def _only_changes_contents(target: Any, args: Any) -> bool:
     return name.startswith("_foreach_") and name.endswith("_") and all(t.dim() for t in args[0])
 
 
+def _memory_of(optimizer: Optimizer, device: torch.device) -> _StepMemory:
+    """Stepping hundreds of fakes is slow. So two samples are, and the rest is extrapolated."""
+    if len(parameters_of(optimizer)) < _MANY or not optim.steps_each_alone(optimizer):
+        return _step_memory(optimizer, device)
+    parts = []
+    for group in optimizer.param_groups:
+        # A `foreach` kernel takes all parameters of one dtype at once.
+        kinds = defaultdict[object, dict[object, list[torch.Tensor]]](dict)
+        for own in group["params"]:
+            alike = kinds[own.dtype, own.device].setdefault(
+                (_layout_of(own), own.requires_grad), []
+            )
+            alike.append(own)
+        parts += (
+            _extrapolated(optimizer, group, [*own.values()], device) for own in kinds.values()
+        )
+    return _StepMemory(
+        {key: nbytes for part in parts for key, nbytes in part.state_bytes.items()},
+        max(part.workspace_bytes for part in parts),
+        any(part.is_estimate for part in parts),
+        max(parts, key=lambda part: part.workspace_bytes).padding,
+    )
+
+
+def _extrapolated(
+    optimizer: Optimizer, group: Any, alike: list[list[torch.Tensor]], device: torch.device
+) -> _StepMemory:
+    def size(count: int | None) -> int:
+        trained = (p for own in alike for p in own[:count] if p.requires_grad)
+        return sum(backend_of(device).block_bytes(_layout_of(p).dense_bytes) for p in trained)
+
+    few, more = (
+        _step_memory(
+            optim.alone(optimizer, group, *(p for own in alike for p in own[:count])), device
+        )
+        for count in (2, 4)
+    )
+    growth = (size(None) - size(4)) / max(size(4) - size(2), 1)
+    added_bytes = math.ceil(max(more.workspace_bytes - few.workspace_bytes, 0) * growth)
+    state_bytes = {id(p): more.state_bytes[id(own[0])] for own in alike for p in own}
+    exact_bytes = sum(_layout_of(p).dense_bytes for own in alike for p in own if p.requires_grad)
+    padding = 1 - exact_bytes / size(None) if size(None) else 0.0
+    return _StepMemory(state_bytes, more.workspace_bytes + added_bytes, more.is_estimate, padding)
+
+
 def _step_memory(optimizer: Optimizer, device: torch.device) -> _StepMemory:
     fakes: dict[int, torch.Tensor] = {}
     guesser = Guesser(1)
@@ -221,4 +278,7 @@ def _step_memory(optimizer: Optimizer, device: torch.device) -> _StepMemory:
         k: sum(map(size, tree_leaves(copy.state.get(fake)))) for k, fake in fakes.items()
     }
     # On later steps all the state is there from the start, beside the largest temporaries.
-    return _StepMemory(state_bytes, tracker.peak_bytes - sum(state_bytes.values()), not has_stepped)
+    total_bytes = sum(state_bytes.values())
+    exact_bytes = sum(own.nbytes for own in tree_leaves([*copy.state.values()]) if size(own))
+    padding = 1 - exact_bytes / total_bytes if total_bytes else 0.0
+    return _StepMemory(state_bytes, tracker.peak_bytes - total_bytes, not has_stepped, padding)

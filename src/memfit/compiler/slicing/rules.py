@@ -294,4 +294,6 @@ def _pad(op: Op, output: Layout) -> Iterator[SplitRule]:
 def _filled(op: Op, output: Layout) -> Iterator[SplitRule]:
     sizes = {"shape_at": len(op.refs)} if is_operator(op.target) else {}
     for dim in range(len(output.shape)):
-        yield _cut(op, {}, dim, **sizes)
+        # It reads its input only for the dtype. Reading a slice lets it join its maker's loop.
+        is_alike = op.refs and op.refs[0].layout.shape[: dim + 1] == output.shape[: dim + 1]
+        yield _cut(op, {0: dim} if is_alike else {}, dim, **sizes)
