@@ -23,6 +23,8 @@ from memfit.scheduling.scheduler import ExecutionPlan
 from memfit.scheduling.summary import StepOutcome
 from memfit.scheduling.trace import EagerCall, GraphCall, Trace
 
+_MANY_CALLS, _WORTH_A_SEARCH = 8, 0.03
+"""A long step gives up this share of its headroom, if it can then share a plan with others."""
 _UNPLANNED = Note(
     NoteKind.UNPLANNED_FORWARD,
     "the latest call ran before its step was known, and so kept the least it could",
@@ -151,6 +153,17 @@ class ForwardPolicy:
 
     def _plan(self, trace: Trace) -> ExecutionPlan | None:
         step, behaviours = self._step, self._settled_behaviours(trace)
+        last = step.history.last_step
+        if (
+            last
+            and step.history.budget.ratio is None
+            and len(trace.calls) > _MANY_CALLS
+            and not step.baseline.sharding
+        ):
+            spare_bytes = int(_WORTH_A_SEARCH * step.headroom_bytes)
+            earlier = last.behaviour if last.plan else behaviours[0]
+            shared = behaviours[0].sharing_a_plan(trace, earlier, spare_bytes)
+            behaviours = list(dict.fromkeys([shared, *behaviours]))
         for behaviour in behaviours if step.headroom_bytes > 0 else ():
             problem = self._scheduler.problem(trace, behaviour, step.trial_bytes)
             is_last = behaviour is behaviours[-1]

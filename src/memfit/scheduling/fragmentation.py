@@ -9,6 +9,8 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable
 
+from cachetools import LRUCache
+
 from memfit.allocator.model import Allocator
 from memfit.allocator.schedules import OptimizerBlocks, serves
 from memfit.device.base import DeviceBackend
@@ -24,6 +26,8 @@ _WORTH_A_WORD = 0.05
 _LEAST_SAVING_BYTES = 2**26
 _HEADROOM_UNIT_BYTES = 2**24
 """A smaller change of the headroom is not worth another replay."""
+_HEADROOMS_REMEMBERED = 2
+"""With gradient accumulation, the first batch of a step has more headroom than the others."""
 EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 
 
@@ -111,19 +115,17 @@ class Reservations:
 
     def __init__(self, device_backend: DeviceBackend) -> None:
         self._device_backend = device_backend
-        self._known = weakref.WeakKeyDictionary[Problem, tuple[object, Reservation]]()
+        self._known = weakref.WeakKeyDictionary[Problem, LRUCache[object, Reservation]]()
 
     def of(
         self, problem: Problem, baseline: Baseline, headroom_bytes: int, own: Iterable[int]
     ) -> Reservation | None:
         """`own` has the addresses of live blocks that the problem's graph allocates again."""
         key = baseline.coming_bytes, headroom_bytes // _HEADROOM_UNIT_BYTES
-        if problem not in self._known or self._known[problem][0] != key:
+        known = self._known.setdefault(problem, LRUCache(_HEADROOMS_REMEMBERED))
+        if key not in known:
             if (make := self._device_backend.allocator_model(own)) is None:
                 return None
             requested = self._device_backend.requested_bytes
-            self._known[problem] = (
-                key,
-                Reservation(problem, headroom_bytes, baseline, make, requested),
-            )
-        return self._known[problem][1]
+            known[key] = Reservation(problem, headroom_bytes, baseline, make, requested)
+        return known[key]

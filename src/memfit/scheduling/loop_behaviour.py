@@ -9,7 +9,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from memfit.scheduling.baseline import Baseline
-from memfit.scheduling.places import LOSS, Place
+from memfit.scheduling.places import LOSS, OPTIMIZER, Place
 from memfit.scheduling.trace import Trace
 
 
@@ -56,6 +56,22 @@ class LoopBehaviour:
         return dataclasses.replace(
             self, stale_bytes=-(-self.stale_bytes // unit_bytes) * unit_bytes
         )
+
+    def sharing_a_plan(
+        self, trace: Trace, earlier: "LoopBehaviour", spare_bytes: int
+    ) -> "LoopBehaviour":
+        """A behaviour that takes at most `spare_bytes` more, and that more steps have in common.
+
+        Its gradients stay, whether or not they accumulate, and it keeps what the earlier one did.
+        """
+        kept = self.kept | (earlier.kept & trace.returned)
+        nbytes = sum(trace.slots[slot].nbytes for slot in kept - self.kept)
+        nbytes += sum(trace.outside_bytes[leaf] for leaf in self.accumulating)
+        if nbytes > spare_bytes or self.stepped:
+            return self
+        idle = OPTIMIZER, self.optimizer_bytes  # A plan allows that much in any case.
+        measured = tuple(pair for pair in self.measured if pair != idle)
+        return dataclasses.replace(self, kept=kept, accumulating=frozenset(), measured=measured)
 
     def at_its_worst(self, trace: Trace) -> "LoopBehaviour":
         """A loop that accumulates all gradients, and keeps its outputs until the next are there."""

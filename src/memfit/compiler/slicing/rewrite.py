@@ -19,6 +19,7 @@ from memfit.compiler.slicing.body import loop_of
 from memfit.compiler.slicing.groups import Group, GroupFinder, Seed
 from memfit.compiler.slicing.loop import Loop, stood_for
 from memfit.compiler.slicing.resizing import Recipe
+from memfit.compiler.slicing.rules import is_heavy
 from memfit.compiler.slicing.sections import Section, sections_of, width_bytes
 from memfit.compiler.slicing.stages import Item, Stage, staged
 
@@ -71,13 +72,17 @@ def passes_of(
         if early and backward.tangents.keys() == {early.result}:
             both = Passes((*joint.forward, *early.forward), early.backward)
             passes = _sliced(joint, backward, both, slice_bytes, is_redone)
-            looped = {op for loop in passes.forward for op in stood_for(loop) if op is not loop}
-            # Without slices it would gain nothing, and round differently.
-            passes = None if looped.isdisjoint(early.forward) else passes
+            passes = passes if _shares_a_loop(passes.forward, frozenset(early.forward)) else None
         known[slice_bytes, is_redone] = passes or _sliced(
             joint, backward, whole, slice_bytes, is_redone
         )
     return known[slice_bytes, is_redone]
+
+
+def _shares_a_loop(forward: Sequence[Op], early: frozenset[Op]) -> bool:
+    """Whether gradients are made from the same slices as the logits. Nothing else gains by it."""
+    loops = ([op in early for op in stood_for(loop) if is_heavy(op)] for loop in forward)
+    return any(any(own) and not all(own) for own in loops)
 
 
 def _sliced(

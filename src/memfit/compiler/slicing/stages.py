@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from memfit.compiler.ir import Op, needed_ops
+from memfit.compiler.kernels import label_weight
 from memfit.compiler.slicing.groups import Group
 from memfit.compiler.slicing.rules import is_nll_loss
 from memfit.compiler.slicing.sections import Section
@@ -42,6 +43,10 @@ def staged(
     for op in section.backward:
         if any(value in gradients for value in op.writes):
             group.splits.pop(op, None)
+    # A loss's divisor must be there before the loop starts, so the labels are prepared whole.
+    labels = {v for op in section.forward if op.target is label_weight for v in op.reads}
+    for at in needed_ops(section.forward, labels, frozenset()):
+        group.splits.pop(section.forward[at], None)
     while True:
         levels = _levels(section.forward, group, ()) | _levels(section.backward, group, gradients)
         whole = _whole_values(section, group, levels, leaving)
