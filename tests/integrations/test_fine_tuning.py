@@ -1,13 +1,9 @@
 """TRL's trainers with their defaults, a LoRA script for Diffusers, and GPT-2's own loss."""
 
-import datasets
-import diffusers
-import peft
 import pytest
 import tokenizers
 import torch
 import transformers
-import trl
 from support import meter
 from support.training import Job, share_of_plain
 
@@ -51,6 +47,10 @@ KINDS = {
 
 def train(kind, folder, budget=None):
     """Gives the figures that the trainer logs, the peak of its training steps, and the plan."""
+    import datasets
+    import peft
+    import trl
+
     transformers.set_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 2**14, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=WORDS, num_hidden_layers=1, **sizes)
@@ -88,6 +88,9 @@ def test_a_trainer_of_trl_fits_below_its_own_checkpointing(kind, share, tmp_path
 
 
 def test_lora_for_a_diffusion_model_with_its_checkpointing_on():
+    import diffusers
+    import peft
+
     def make():
         unet = diffusers.UNet2DConditionModel(
             block_out_channels=(16, 32),

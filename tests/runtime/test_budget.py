@@ -81,7 +81,7 @@ def test_outputs_that_the_caller_drops_take_no_budget():
 
     dropping = job(WithLogits, loop=loop)
     logits_bytes = ROWS * 256 * 4
-    dropping.check(dropping.refusal().min_bytes - logits_bytes)
+    dropping.check(dropping.refusal(split=False).min_bytes - logits_bytes, split=False)
 
 
 def test_keeping_outputs_against_the_plan_is_refused_before_the_budget_breaks():

@@ -68,6 +68,14 @@ def test_a_region_that_is_not_captured_is_no_worse_than_it_was(is_reentrant, dep
     assert any("switch it off" in note for note in fitted.plan.notes)
 
 
+@pytest.mark.parametrize("depth", [3, 14], ids=["whole", "by block"])
+def test_a_batch_norm_in_a_region_still_updates_its_statistics_twice(depth):
+    make = lambda: Checkpointed(False, nn.BatchNorm1d(16 * WIDTH), depth)  # noqa: E731
+    _, fitted = job(make, steps=2).check(2**30)
+    counts = [own for name, own in fitted.states[0].items() if "num_batches_tracked" in name]
+    assert {int(count) for count in counts} == {2 * depth}
+
+
 def test_a_checkpoint_outside_a_fitted_model_is_left_alone():
     job(lambda: Checkpointed(False), steps=1).check(2**30)
     runs, x = [], torch.ones(3, requires_grad=True)

@@ -1,7 +1,5 @@
 """Quantised weights under LoRA, and optimizers with state of their own kind."""
 
-import bitsandbytes as bnb
-import peft
 import pytest
 import torch
 from support import meter
@@ -12,16 +10,21 @@ from torch import nn
 import memfit
 from memfit.training.optimizer_memory import Optimizers
 
+pytestmark = pytest.mark.integration
 SIDE = 8 * WIDTH
 
 
 def four_bit(old):
+    import bitsandbytes as bnb
+
     new = bnb.nn.Linear4bit(old.in_features, old.out_features, quant_type="nf4")
     new.load_state_dict(old.state_dict())
     return new.to("cpu")
 
 
 def eight_bit(old):
+    import bitsandbytes as bnb
+
     new = bnb.nn.Linear8bitLt(old.in_features, old.out_features, has_fp16_weights=False)
     new.load_state_dict(old.state_dict())
     return new.to("cpu")
@@ -42,6 +45,8 @@ def torchao_nf4(old):
 
 
 def with_lora(quantise):
+    import peft
+
     def block():
         return nn.Sequential(
             quantise(nn.Linear(WIDTH, SIDE)), nn.GELU(), quantise(nn.Linear(SIDE, WIDTH))
@@ -75,8 +80,12 @@ def test_a_refusal_counts_packed_weights_with_their_scales(quantise):
     assert memfit.sizes.parse_size("".join(row.split()[:2])) == pytest.approx(real_bytes, rel=0.03)
 
 
-@pytest.mark.parametrize("kind", [bnb.optim.AdamW8bit, bnb.optim.Lion8bit, torch.optim.Muon])
+@pytest.mark.parametrize("kind", ["AdamW8bit", "Lion8bit", "Muon"])
 def test_an_optimizers_state_is_known_before_its_first_step(kind):
+    import bitsandbytes as bnb
+
+    kind = getattr(bnb.optim, kind, torch.optim.Muon)
+
     def stepped():
         weights = [nn.Parameter(torch.randn(512, 1024)) for _ in range(3)]
         for weight in weights:

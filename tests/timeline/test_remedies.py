@@ -65,18 +65,19 @@ def words_loss(logits):
     return nn.functional.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long))
 
 
-class Packed(nn.Parameter):
-    """Like the 4-bit parameters of bitsandbytes, a subclass whose bytes are unpacked for use."""
+def sparse_weight():
+    """`fit` cannot count one."""
+    return nn.Parameter(torch.eye(64).to_sparse(), requires_grad=False)
 
 
-class PackedLayer(nn.Module):
+class SparseLayer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.weight = Packed(torch.ones(64, 64, dtype=torch.uint8), requires_grad=False)
+        self.weight = sparse_weight()
         self.adapter = nn.Linear(64, 64)
 
     def forward(self, x):
-        return (x @ self.weight.float() / 64 + self.adapter(x)).tanh().sin().cos()
+        return (x @ self.weight.to_dense() + self.adapter(x)).tanh().sin().cos()
 
 
 class Scratchy(torch.optim.Optimizer):
@@ -185,9 +186,9 @@ def test_a_batch_of_one_row_is_shortened_and_not_halved(tmp_path):
     program.run(backward=f"{line}; loss_of(x).backward()")
 
 
-def test_a_quantised_model_is_told_to_checkpoint_and_never_to_call_fit(tmp_path):
+def test_a_refused_model_is_told_to_checkpoint_and_never_to_call_fit(tmp_path):
     template = """
-    model = nn.Sequential(*(PackedLayer() for _ in range(8)))
+    model = nn.Sequential(*(SparseLayer() for _ in range(8)))
     x = torch.randn(1024, 64)
     for layer in model:
         {call}
@@ -200,15 +201,15 @@ def test_a_quantised_model_is_told_to_checkpoint_and_never_to_call_fit(tmp_path)
     program.run(call=lines(failure, "checkpoint")[-1])
 
 
-def test_a_quantised_transformer_is_told_its_own_switch(tmp_path):
+def test_a_refused_transformer_is_told_its_own_switch(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=16, num_hidden_layers=6, use_cache=False, **sizes)
-    template = f"""
+    template = """
     from transformers import LlamaConfig, LlamaModel
-    model = LlamaModel(LlamaConfig(**{{config}}))
-    model.packed = Packed(torch.ones({config.vocab_size}, dtype=torch.uint8), requires_grad=False)
-    {{fit}}
+    model = LlamaModel(LlamaConfig(**{config}))
+    model.sparse = sparse_weight()
+    {fit}
     model(torch.zeros(16, 32, dtype=torch.long))[0].sum().backward()
     """
     program = Program(4, template, config=config.to_diff_dict())

@@ -62,9 +62,16 @@ def inlining() -> contextlib.AbstractContextManager[None]:
     return Patch.CHECKPOINT_TRACING.applied(lambda _: variable)
 
 
+def _is_in_region(node: fx.Node) -> bool:
+    return f"in {without_checkpoint.__name__}\n" in (node.meta.get("stack_trace") or "")
+
+
 def has_taken_over(graph: fx.GraphModule) -> bool:
-    traces = (node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
-    return any(f"in {without_checkpoint.__name__}\n" in trace for trace in traces)
+    return any(map(_is_in_region, graph.graph.nodes))
+
+
+def is_used_in_region(graph: fx.GraphModule, position: int) -> bool:
+    return any(map(_is_in_region, graph.graph.find_nodes(op="placeholder")[position].users))
 
 
 def _through_listener(original: Callable[..., Any]) -> Callable[..., Any]:

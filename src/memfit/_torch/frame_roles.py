@@ -42,7 +42,7 @@ LANDMARKS = [
     (f"{_TORCH}/utils/checkpoint.py", "backward", _Role.CHECKPOINT),
     (f"{_MEMFIT}/compiler/execute.py", "__call__", _Role.PLANNED_OPERATOR),
     (f"{_MEMFIT}/compiler/program.py:generated", "run", _Role.PLANNED_OPERATOR),
-    (f"{_MEMFIT}/compiler/inductor/backend.py", "__call__", _Role.PIECE),
+    (f"{_MEMFIT}/compiler/inductor/pieces.py", "__call__", _Role.PIECE),
     ("", WATCHED_FUNCTION, _Role.GENERATED),
     (f"{_TORCH}/_dynamo/convert_frame.py", "_compile", _Role.TOOL),
     (f"{_TORCH}/_inductor/compile_fx.py", "", _Role.TOOL),

@@ -54,6 +54,12 @@ class Lowered:
     """The symbols that decide no tensor's layout, so that one plan serves all their values."""
     leaves_grad_enabled: bool | None
 
+    @property
+    def changed(self) -> list[int]:
+        """The positions of the arguments that the graph changes in place."""
+        written = (own.writes_input for own in self.results if own.writes_input is not None)
+        return [self.paths[index][0] if self.paths else index for index in written]
+
     def flattened(self, args: Sequence[Any]) -> Sequence[Any]:
         """Returns the inputs, in which each tensor subclass is replaced by the tensors inside."""
         if self.paths is None:

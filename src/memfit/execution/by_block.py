@@ -65,7 +65,7 @@ class BlockCapturer:
         firsts = map(_odd_first, stacks if self._is_trained else ())
         self._firsts = {first for first in firsts if first is not None}
         self._signature, self._inner.callees = signature, max(len(self._blocks), 1)
-        self._inner.length = self._outer.length = _sequence_length(args, kwargs)
+        self._inner.length = self._outer.length = sequence_length(args, kwargs)
         with contextlib.ExitStack() as exits:
             exits.callback(self._end)
             if active := interceptor.active():
@@ -174,7 +174,7 @@ class _DropsGradient(torch.autograd.Function):
         return None, None
 
 
-def _sequence_length(args: Any, kwargs: Any) -> int | None:
+def sequence_length(args: Any, kwargs: Any) -> int | None:
     """The length of a batch of tokens, which the next batch is likely to change."""
     tensors = (own for own in tree_leaves((args, kwargs)) if type(own) is torch.Tensor)
     tokens = (own for own in tensors if own.dim() == 2 and own.dtype is torch.int64)

@@ -139,6 +139,9 @@ class _Part:
         """The template for each set of the step's own inputs, with the sizes it was made at."""
         try:
             self._lowered = lowered_of(graph, inputs)
+            if any(checkpoints.is_used_in_region(graph, at) for at in self._lowered.changed):
+                # A batch norm there updates its statistics again when the region is recomputed.
+                raise NotCapturedError("a checkpointed region changes a tensor in place")
         except NotCapturedError as error:
             if checkpoints.has_taken_over(graph):
                 raise  # Dynamo then leaves the frame uncaptured, with its own checkpoints.

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import inspect
 import sys
 import types
@@ -24,7 +25,7 @@ from memfit.compiler.costs.model import Costs
 from memfit.deferred import product
 from memfit.errors import BudgetWarning
 from memfit.execution import dynamo_backend, interceptor
-from memfit.execution.by_block import BlockCapturer
+from memfit.execution.by_block import BlockCapturer, sequence_length
 from memfit.execution.storages import StorageTracker
 from memfit.gc_utils import without_full_collections
 from memfit.runtime import (
@@ -195,6 +196,8 @@ class Fitted:
     def _captured(self, stacks: list[Stack], args: Any, kwargs: Any, signature: object) -> Any:
         if stacks:
             return self._by_block(stacks, self._module, self.function, args, kwargs, signature)
+        is_padded = kwargs.get("attention_mask") is not None and self.options.backend == "eager"
+        self._compiled.length = sequence_length(args, kwargs) if is_padded else None
         return self._compiled(self.function, args, kwargs, signature)
 
     def _widest(self, step: Step, modules: list[nn.Module]) -> Callable[[], int | None]:
@@ -245,9 +248,13 @@ class Fitted:
         # Only here is the traceback gone, and with it the tensors of the refused step.
         if not ran_out and (plain := plain_policy.last_resort(step)):
             return plain_policy.run_plain(step, plain, plain_call)
-        if step.stacks and not (ran_out or step.interceptor.calls):
+        # Captured whole, it need not keep each block's input. A first step can be taken back.
+        if step.stacks and (step.undo_log or not (ran_out or step.interceptor.calls)):
+            if step.undo_log:
+                step.refuse()
             watch.forget(step.watched)
             step.history.capture_whole()
+            gc.collect()
             anew = Step(step.history, step.signature, step.baseline)
             return self._run_step(anew, modules, args, kwargs, waiting)
         forward = forward if step.interceptor.has_started else plain_call

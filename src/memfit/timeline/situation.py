@@ -14,7 +14,7 @@ from memfit.timeline.timeline import Timeline
 OF_A_PASS = (Category.ACTIVATION, Category.RECOMPUTED, Category.TEMPORARY, Category.AUTOGRAD_DETAIL)
 
 _REFUSED_BY_FIT = re.compile(
-    r"(^|/)(bitsandbytes|torchao|auto_gptq|gptqmodel|awq|hqq|quanto|deepspeed|megatron)/"
+    r"(^|/)(auto_gptq|gptqmodel|awq|hqq|quanto|deepspeed|megatron)/"
     r"|fully_sharded_data_parallel\.py|nn/parallel/(data_parallel|parallel_apply)\.py"
 )
 """In a file that does not say what `fit` refuses, the frames of these libraries show it."""

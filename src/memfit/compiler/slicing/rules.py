@@ -164,9 +164,14 @@ def _reduction(op: Op, output: Layout) -> Iterator[SplitRule]:
             yield SplitRule((dim,), (SUMMED,))
 
 
+def _has_one_dtype(op: Op) -> bool:
+    """With float32 weights, a norm's statistics are float32 on the CPU, whatever the trace says."""
+    return len({ref.layout.dtype for ref in op.refs}) == 1
+
+
 @_rules_for("native_layer_norm _fused_rms_norm")
 def _norm(op: Op, output: Layout) -> Iterator[SplitRule]:
-    for dim in range(len(output.shape) - len(op.args[1])):
+    for dim in range(len(output.shape) - len(op.args[1]) if _has_one_dtype(op) else 0):
         yield _cut(op, {0: dim}, *(dim,) * len(op.outputs))
 
 
@@ -179,7 +184,8 @@ def _norm_backward(op: Op, _: Layout) -> Iterator[SplitRule]:
 
 @_rules_for("native_group_norm")
 def _group_norm(op: Op, _: Layout) -> Iterator[SplitRule]:
-    yield _cut(op, {0: 0}, 0, 0, 0, batch_at=3)
+    if _has_one_dtype(op):
+        yield _cut(op, {0: 0}, 0, 0, 0, batch_at=3)
 
 
 @_rules_for("native_group_norm_backward")
