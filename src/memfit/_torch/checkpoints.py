@@ -57,7 +57,7 @@ def checkpointed(module: Any, forward: Callable[..., Any], args: Any, kwargs: An
 
 def inlining() -> contextlib.AbstractContextManager[None]:
     def variable(**_: Any) -> Any:
-        return UserFunctionVariable(without_checkpoint, **_)
+        return UserFunctionVariable(without_checkpoint, **_)  # type: ignore[arg-type]
 
     return Patch.CHECKPOINT_TRACING.applied(lambda _: variable)
 

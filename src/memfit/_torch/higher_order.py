@@ -43,7 +43,7 @@ def run_triton(kwargs: dict[str, Any], **launch: Any) -> list[torch.Tensor]:
 
 
 def triton_name(index: int) -> str:
-    kernel = triton_kernel_wrap.kernel_side_table.get_kernel(index)
+    kernel: Any = triton_kernel_wrap.kernel_side_table.get_kernel(index)
     while not hasattr(kernel, "__name__"):
         kernel = kernel.fn
     return str(kernel.__name__)

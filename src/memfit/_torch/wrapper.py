@@ -24,7 +24,7 @@ class Hollow(torch.Tensor):
             meta.storage_offset(),
             dtype=meta.dtype,
             device=device,
-            storage_size=meta.untyped_storage().nbytes(),  # type: ignore[call-arg]
+            storage_size=meta.untyped_storage().nbytes(),
         )
         # A C++ extension that takes its address gets an error, and does not crash the process.
         torch._C._set_throw_on_mutable_data_ptr(hollow)

@@ -62,17 +62,16 @@ def with_early_gradients(joint: Joint) -> Joint:
             forward.append(early(op, target=kernels.label_weight, args=args, outputs=outputs))
         renamed |= {value: fresh(value) for value in op.writes}
         args, kwargs = mapped(Ref, rename, (op.args, op.kwargs))
-        forward.append(
-            early(op, args=args, kwargs=kwargs, outputs=tuple(map(renamed.get, op.outputs)))
-        )
+        written = tuple(None if value is None else renamed[value] for value in op.outputs)
+        forward.append(early(op, args=args, kwargs=kwargs, outputs=written))
 
     rest = [op for op in backward if op not in moved]
     read, factor = {value for op in rest for value in op.reads}, Ref(tangent, layout)
     scaling = []
     for op in (op for op in moved if op.writes[0] in read):
         value, own = op.writes[0], values[op.writes[0]].layout
-        args = Ref(renamed[value], own), factor, own
-        scaling.append(Op(kernels.scaled, args, {}, (value,), **op.place))
+        operands = Ref(renamed[value], own), factor, own
+        scaling.append(Op(kernels.scaled, operands, {}, (value,), **op.place))
     both = Early(losses[0], tuple(forward), (*scaling, *rest))
     return dataclasses.replace(joint, values=tuple(values), early=both, _backwards={})
 

@@ -93,7 +93,7 @@ class _CompiledOperator:
         code = next((own for own in self.versions if own.holds_at(sizes)), None)
         if code is None:
             self.versions.append(code := compile_graph(self._module(), sizes, self._examples))
-        return code.run([*sizes, *given])
+        return code.run([*sizes, *given])  # type: ignore[list-item]
 
     def _examples(self, sizes: Sequence[Any]) -> list[torch.Tensor]:
         symbols = dict(zip(self.symbols, sizes, strict=True))

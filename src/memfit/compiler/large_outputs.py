@@ -47,7 +47,7 @@ def tail_of(module: fx.GraphModule, width: int | None) -> Tail | None:
             chains[node] = {node}
         elif _extends(node, chains, width):
             chains[node] = {node}.union(*(chains.get(own, ()) for own in node.all_input_nodes))
-    large = [own for own in outputs if own in chains and _bytes_of(own) >= _LEAST_BYTES]  # type: ignore[union-attr]
+    large: list[Any] = [own for own in outputs if own in chains and _bytes_of(own) >= _LEAST_BYTES]  # type: ignore[union-attr]
     members = set[fx.Node]().union(*map(chains.__getitem__, large))
     if not members:
         return None

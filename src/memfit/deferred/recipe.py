@@ -278,7 +278,7 @@ class Evaluation:
         if node not in self._weights:
             self._weights[node] = node.weight.value.to(node.dtype)
         weight = self._weights[node]
-        bias = node.bias and self.of(node.bias, slice(0)).to(node.dtype)
+        bias = self.of(node.bias, slice(0)).to(node.dtype) if node.bias else None
         result = torch.nn.functional.linear(hidden, weight, bias)
         if node.weight not in self.leaves:
             return result

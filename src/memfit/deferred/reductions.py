@@ -21,7 +21,7 @@ class ByRows(Protocol):
     def __call__(
         self,
         function: Callable[..., Sequence[torch.Tensor]],
-        tensors: Sequence[torch.Tensor],
+        given: Sequence[torch.Tensor],
         divisor: torch.Tensor | int | None = None,
         mask: torch.Tensor | None = None,
     ) -> Sequence[torch.Tensor] | None: ...
@@ -58,8 +58,9 @@ def reduced(by_rows: ByRows, function: Any, args: Any, kwargs: dict[str, Any]) -
 
 def _along_rows(by_rows: ByRows, name: str, function: Any, args: list[Any], kwargs: Any) -> Any:
     tensor, at = args[0], _DIM_AT[name]
+    holder: Any
     holder, key = (args, at) if at < len(args) else (kwargs, "axis" if "axis" in kwargs else "dim")
-    dim = holder[key] if holder is args else kwargs.get(key, _DEFAULT_DIM.get(name))
+    dim = args[at] if holder is args else kwargs.get(key, _DEFAULT_DIM.get(name))
     dims = range(tensor.dim()) if dim is None else [dim] if type(dim) is int else dim
     if not isinstance(dims, Sequence) or not {-1, tensor.dim() - 1}.intersection(dims):
         return NotImplemented
@@ -78,7 +79,7 @@ def _along_rows(by_rows: ByRows, name: str, function: Any, args: list[Any], kwar
     def of_rows(rows: torch.Tensor, *index: torch.Tensor) -> Sequence[torch.Tensor]:
         own, named = [rows, *args[1:]], dict(kwargs)
         if index:
-            (own if holder is args else named)[key] = index[0]  # type: ignore[call-overload, index]
+            (own if holder is args else named)[key] = index[0]  # type: ignore[index]
         result = function(*own, **named)
         kinds.append(type(result))
         return [result] if torch.is_tensor(result) else list(result)

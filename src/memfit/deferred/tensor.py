@@ -56,7 +56,7 @@ class Deferred(wrapper.Hollow):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, target: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, target: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch(target, args, kwargs or {}, lambda *call: target(*call[1], **call[2]))
 
 

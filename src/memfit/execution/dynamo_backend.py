@@ -65,7 +65,7 @@ class DynamoGraph:
         self._symbols = Symbols(graph.graph, dynamo_example_of)
         self._masks_hold = LRUCache[object, bool](_SHAPES_REMEMBERED)
         active = interceptor.active()
-        if tail_of(graph, width := active and active.widest()):
+        if tail_of(graph, width := active.widest() if active else None):
             graph = capture.copy_of(graph)
         parts, self._head, self._cached, self._tail = partition(graph, tail_of(graph, width))
         placeholders = graph.graph.find_nodes(op="placeholder")

@@ -143,7 +143,7 @@ class ForwardPolicy:
         else:
             return
         plan = self._plan(trace) or (step.make_room() and self._plan(trace))
-        if not plan and step.minimal_bytes is None and step.drop_guesses():
+        if not plan and step.minimal_bytes is None and self._drop_guesses(trace):
             plan = self._plan(trace)
         if plan:
             step.adopt(plan)
@@ -174,6 +174,13 @@ class ForwardPolicy:
                 return step.plan_for(problem, step.trial_bytes)
         return None
 
+    def _drop_guesses(self, trace: Trace) -> bool:
+        """What an earlier backward pass took is a good guess. Capturing whole may leave it room."""
+        step = self._step
+        measured = step.history.corrections.of(trace, is_hopeful=False)
+        is_needed = any(nbytes for place, nbytes in measured if place.name == "backward")
+        return not (is_needed and step.stacks and step.undo_log) and step.drop_guesses()
+
     def _settled_behaviours(self, trace: Trace) -> list[LoopBehaviour]:
         step = self._step
         if step.is_first:
@@ -203,7 +210,7 @@ class ForwardPolicy:
 
     def _check_backward_fits(self, trace: Trace) -> LoopBehaviour:
         step = self._step
-        for may_help in (lambda: True, step.make_room, step.drop_guesses):
+        for may_help in (lambda: True, step.make_room, lambda: self._drop_guesses(trace)):
             behaviours = self._settled_behaviours(trace) if may_help() else []
             for behaviour in behaviours:
                 floor, is_last = step.floors(trace).of(behaviour), behaviour is behaviours[-1]

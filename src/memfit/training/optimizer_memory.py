@@ -210,7 +210,7 @@ def _memory_of(optimizer: Optimizer, device: torch.device) -> _StepMemory:
     """Stepping hundreds of fakes is slow. So two samples are, and the rest is extrapolated."""
     if len(parameters_of(optimizer)) < _MANY or not optim.steps_each_alone(optimizer):
         return _step_memory(optimizer, device)
-    parts = []
+    parts: list[Any] = []
     for group in optimizer.param_groups:
         # A `foreach` kernel takes all parameters of one dtype at once.
         kinds = defaultdict[object, dict[object, list[torch.Tensor]]](dict)
