@@ -62,6 +62,20 @@ def test_a_step_fits_in_less_than_its_logits(options):
     assert fitted.plan.peak_bytes == pytest.approx(fitted.peaks[-1], rel=0.05)
 
 
+def test_a_sliced_loss_makes_its_logits_once():
+    _, fitted = job(steps=2).check(lambda _: LOGITS_BYTES // 2)
+    model = memfit.fit(Speaker(), fitted.budgets[-1], optimizer=[])
+    for _ in range(2):
+        model.zero_grad()
+        with torch.profiler.profile(record_shapes=True) as profile:
+            scaled_loop(model, text())
+    products = (own for own in profile.events() if own.name.rstrip("_").endswith("mm"))
+    factors = (own.input_shapes["add" in own.name :][:2] for own in products)
+    multiplications = sum(rows * inner * columns for (rows, inner), (_, columns) in factors)
+    # One product gives the logits, and two give the gradients. A fourth would be a recomputation.
+    assert multiplications / (LENGTH * WIDTH * WORDS) == pytest.approx(3, abs=0.2)
+
+
 @pytest.mark.parametrize("between", [None, graph_break])
 @pytest.mark.parametrize("budget", ["floor", 0.0, 0.1])
 def test_the_floor_is_that_of_the_slices(budget, between):

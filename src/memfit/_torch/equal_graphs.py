@@ -79,11 +79,9 @@ def lasting_key_of(module: fx.GraphModule) -> str | None:
         (torch.backends.mkldnn.enabled, torch.backends.opt_einsum.enabled),
         torch._functorch.config.save_config_portable(),
     )
-    places = [
-        (lines_of(node), module_sources(node), [kind for _, kind in modules_of(node)])
-        for node in nodes
-    ]
-    return repr((parts, _size_guards(module), _modes(), settings, places))
+    places = [(module_sources(node), [kind for _, kind in modules_of(node)]) for node in nodes]
+    lines = [[(file, line) for file, line, _ in lines_of(node)] for node in nodes]
+    return repr((parts, _size_guards(module), _modes(), settings, places, lines))
 
 
 def _lasting_name(target: Any) -> str | None:
