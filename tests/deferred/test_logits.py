@@ -66,7 +66,7 @@ IN_SLICES = {
     "labelled rows": lambda x, y: F.cross_entropy(x[y % 3 == 0], y[y % 3 == 0]),
     "nll": lambda x, y: F.nll_loss(F.log_softmax(x / 2, dim=2).flatten(0, 1), y.flatten()),
     "gathered": lambda x, y: (
-        x[:, :-1].log_softmax(-1).gather(2, y[:, 1:, None]).sum(1).tanh().sum()
+        x[:, :-1].log_softmax(-1).gather(2, y[:, 1:, None]).mean(1).square().sum()
     ),
     "by logsumexp": lambda x, y: (
         torch.gather(x, dim=-1, index=y[..., None])[..., 0]

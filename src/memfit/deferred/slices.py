@@ -104,7 +104,9 @@ class Job:
                 self._collect(wholes, [results[0].detach()], rows)
             own = [t if t is None or not t.dim() else t[rows] for t in tangents or [None]]
             wanted = [k for k, t in enumerate(own) if t is not None or tangents is None]
-            with hooks.unwatched(), modes.without_autocast():
+            # Autograd's own thread could be the last to hold a result, and free it late and unseen.
+            on_this_thread = torch.autograd.set_multithreading_enabled(False)
+            with on_this_thread, hooks.unwatched(), modes.without_autocast():
                 ends, seeds = [results[k] for k in wanted], [own[k] for k in wanted]
                 found = torch.autograd.grad(ends, leaves, seeds, allow_unused=True)
             for operand, gradient in zip(self.differentiated, found, strict=True):
