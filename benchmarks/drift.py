@@ -1,7 +1,7 @@
 """Whether sums over slices make bfloat16 training drift more than another order of summation does.
 
 Every run starts from the same weights and sees the same batches. The other plain runs see each
-batch's rows in another order, which changes nothing but the order of the sums.
+batch's rows in another order, or in parts, which changes nothing but the order of the sums.
 """
 
 import argparse
@@ -28,7 +28,7 @@ class Bigrams(nn.Module):
         return logits if labels is None else F.cross_entropy(logits, labels)
 
 
-def train(seed, steps, order=0, budget=None, is_outside=False):
+def train(seed, steps, order=0, budget=None, is_outside=False, parts=1):
     """Gives the weights before and after, and the mean loss of the last tenth of the steps."""
     torch.manual_seed(seed)
     model, losses = Bigrams().bfloat16(), []
@@ -40,12 +40,13 @@ def train(seed, steps, order=0, budget=None, is_outside=False):
     for _ in range(steps):
         ids = (WORDS * torch.rand(TOKENS) ** 3).long()
         labels = (7 * ids + torch.randint(8, ids.shape)) % WORDS
-        ids, labels = ids[rows], labels[rows]
-        loss = F.cross_entropy(model(ids), labels) if is_outside else model(ids, labels)
-        (loss / 3).backward()
+        losses.append(0.0)
+        for own, wanted in zip(ids[rows].chunk(parts), labels[rows].chunk(parts), strict=True):
+            loss = F.cross_entropy(model(own), wanted) if is_outside else model(own, wanted)
+            (loss / (3 * parts)).backward()
+            losses[-1] += loss.item() / parts
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.item())
     assert not budget or is_outside or memfit.plan_of(model).split
     last = torch.cat([own.detach().float().flatten() for own in model.parameters()])
     return first.numpy(), last.numpy(), statistics.mean(losses[-steps // 10 :])
@@ -59,6 +60,8 @@ def main():
     torch.set_num_threads(1)
     contenders = {
         "Plain, another order of rows": {"order": 1},
+        "Plain, accumulated in two halves": {"parts": 2},
+        "Plain, accumulated in eight parts": {"parts": 8},
         "Sliced, loss in the model": {"budget": "10MiB"},
         "Sliced, loss outside": {"budget": "10MiB", "is_outside": True},
     }
