@@ -37,6 +37,10 @@ class Foreign:
         return flat_results(self.run(*args, **kwargs))
 
 
+def is_triton(target: Any) -> bool:
+    return isinstance(target, Foreign) and target.run is higher_order.run_triton
+
+
 def is_supported(node: fx.Node) -> bool:
     name = higher_order.name_of(node.target)
     if name == higher_order.WRITING:

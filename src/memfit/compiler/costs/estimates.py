@@ -6,6 +6,7 @@ from memfit._torch import op_traits
 from memfit._torch.layout import Layout
 from memfit._torch.op_traits import Trait
 from memfit._torch.tensors import name_of
+from memfit.compiler.foreign import is_triton
 from memfit.compiler.ir import Op, Value
 from memfit.device.base import DeviceBackend
 from memfit.device.kernels import KernelCall, rnn_layers
@@ -44,14 +45,17 @@ def workspace_bytes(op: Op, values: Sequence[Value]) -> int:
     if not call.layouts:
         return 0
     backend = backend_running(call)
-    nbytes = backend.kernels.most_workspace_bytes(call) + _SCALARS_BYTES
-    return backend.block_bytes(nbytes) + generator_bytes(op)
+    if is_triton(op.target):  # It cannot allocate, but its autotuner may copy what it writes.
+        nbytes = sum(values[value].nbytes for value in op.writes)
+    else:
+        nbytes = backend.kernels.most_workspace_bytes(call)
+    return backend.block_bytes(nbytes + _SCALARS_BYTES) + generator_bytes(op)
 
 
 def likely_workspace_bytes(op: Op, values: Sequence[Value]) -> int:
     """The best guess at the operator's workspace, which unlike `workspace_bytes` can be too low."""
     call = kernel_call(op, values)
-    if not call.inputs or not call.outputs:
+    if not call.inputs or not call.outputs or is_triton(op.target):
         return 0
     return backend_running(call).kernels.likely_workspace_bytes(call)
 
