@@ -67,6 +67,34 @@ def test_a_budget_with_no_room_for_every_blocks_input_has_the_model_captured_who
     assert max(fitted.peaks) - meter.reset_peak() < (DEPTH + 12) * rows()[0].nbytes
 
 
+def test_a_longer_batch_is_captured_whole_if_a_hand_written_loss_then_needs_the_room():
+    class Loss(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.square().mean()
+
+        @staticmethod
+        def backward(ctx, tangent):
+            (x,) = ctx.saved_tensors
+            return x.repeat(40, 1)[: len(x)] * (2 * tangent / x.numel())
+
+    class WithLoss(Stack):
+        def forward(self, x):
+            return torch.compiler.disable(Loss.apply)(self.features(x))
+
+    def batch(step):
+        return rows(count=4096 if step else 3072)
+
+    model, input_bytes = WithLoss(depth=DEPTH), batch(1)[0].nbytes
+    budget = meter.reset_peak() + 52 * input_bytes
+    memfit.fit(model, budget, optimizer=[])
+    for step in range(3):
+        with meter.limit(budget):
+            model(*batch(step)).backward()
+        assert is_by_block(memfit.plan_of(model)) == (step == 0)
+
+
 def test_a_block_that_differs_in_python_alone_gets_a_graph_of_its_own():
     def make():
         model = Outer()
