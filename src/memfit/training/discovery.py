@@ -67,9 +67,14 @@ def device_of(tree: ModuleTree, arguments: Iterable[Any]) -> torch.device:
     odd = [p for p in parameters if not is_plain(p) and not nn.parameter.is_lazy(p)]
     shards = distributed.Sharding(tree.roots).parameters() if odd else set()
     for parameter in odd:
-        is_split = distributed.local(parameter) is not parameter
-        is_quantised = not (parameter.requires_grad or is_split) and inner_tensors(parameter)
-        if id(parameter) not in shards and not is_quantised:
+        if id(parameter) in shards:
+            continue
+        if distributed.local(parameter) is not parameter:
+            raise ValueError(
+                "memfit cannot fit a tensor-parallel model. Use DistributedDataParallel, or "
+                "FSDP2's fully_shard()."
+            )
+        if parameter.requires_grad or not inner_tensors(parameter):
             raise ValueError(
                 f"memfit cannot count {type(parameter).__name__} parameters. It fits plain ones, "
                 "frozen ones that bitsandbytes or torchao has quantised, and those that FSDP2's "
