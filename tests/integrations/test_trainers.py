@@ -110,7 +110,8 @@ def in_lightning(*callbacks, kind=Automatic):
 @pytest.mark.parametrize(
     ("train", "callback"),
     [
-        (in_trainer, for_transformers.MemfitCallback),
+        # Its budget is a share of a peak that includes whatever earlier tests have left.
+        pytest.param(in_trainer, for_transformers.MemfitCallback, marks=pytest.mark.fresh_process),
         (in_lightning, for_lightning.MemfitCallback),
         (lambda *it: in_lightning(*it, kind=Manual), for_lightning.MemfitCallback),
     ],
