@@ -23,8 +23,8 @@ from memfit._torch.patches import Patch, Shared
 T = TypeVar("T")
 Events = Sequence[Sequence[Any]]
 """The profiler's events, for each thread in order."""
-Change = tuple[float, int, Any]
-"""The time in microseconds, the bytes allocated (+) or freed (-), and the operator's event."""
+Change = tuple[float, int, Sequence[Any]]
+"""The time in microseconds, the bytes allocated (+) or freed (-), and the ranges that were open."""
 
 _ERROR_LEVEL = 2
 _thread = threading.local()
@@ -125,10 +125,12 @@ def changes_in(threads: Events, size_of: Callable[[Any], int], started_ns: int) 
             elif kind == "pop":
                 del running[-1:]
             elif nbytes := size_of(event):
-                operators = (own for own in running if own.name().startswith("aten::"))
-                operator = next(operators, None) if nbytes > 0 else None
-                changes.append((event.start_us() + offset, nbytes, operator))
+                changes.append((event.start_us() + offset, nbytes, tuple(running)))
     return changes
+
+
+def outermost_operator(ranges: Sequence[Any]) -> str | None:
+    return next((name for own in ranges if (name := own.name()).startswith("aten::")), None)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch._functorch.config
@@ -12,11 +12,23 @@ from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+Callback = TypeVar("Callback", bound=Callable[..., Any])
 
 NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 without_modes = _python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
+
+
+def unseen_by_dynamo(callback: Callback) -> Callback:
+    """Keeps Dynamo out of a function that only C++ calls, and out of all that it calls.
+
+    Unlike `torch.compiler.disable` it adds no wrapper, which would cost more than a small kernel.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(callback.__code__, frames._FrameExecStrategy(skip, skip))
+    return callback
 
 
 class Watcher(_python_dispatch.TorchDispatchMode):
@@ -33,21 +45,38 @@ class Watcher(_python_dispatch.TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @unseen_by_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.is_paused:
             return func(*args, **(kwargs or {}))
         return self._handler(func, args, kwargs or {})
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> "_Pause":
         """Lets operators run without the handler until the context ends."""
-        on_top = _python_dispatch._get_current_dispatch_mode() is self
-        was, self.is_paused = self.is_paused, True
-        try:
-            with _python_dispatch._pop_mode_temporarily() if on_top else contextlib.nullcontext():
-                yield
-        finally:
-            self.is_paused = was
+        return _Pause(self)
+
+
+class _Pause:
+    """It is entered for each saved tensor, and a generator would take three times as long."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+
+    def __enter__(self) -> None:
+        watcher = self._watcher
+        self._was_on_top = _python_dispatch._get_current_dispatch_mode() is watcher
+        self._was_paused, watcher.is_paused = watcher.is_paused, True
+        if self._was_on_top:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    def __exit__(self, *_: object) -> None:
+        if self._was_on_top:
+            torch._C._push_on_torch_dispatch_stack(self._watcher)
+        self._watcher.is_paused = self._was_paused
 
 
 def fake_mode() -> FakeTensorMode:

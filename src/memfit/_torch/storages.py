@@ -5,11 +5,9 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
-
-from memfit._torch.tensors import key_of
 
 Record = TypeVar("Record")
 
@@ -32,16 +30,20 @@ class LiveStorages(Generic[Record]):
             key, time_ns = self._deaths.popleft()
             self._on_free(self._entries.pop(key)[0], time_ns)
 
-    def get(self, owner: torch.Tensor | torch.UntypedStorage) -> Record | None:
-        self.settle()
-        entry = self._entries.get(key_of(_storage(owner)))
+    def get(self, owner: Any) -> Record | None:
+        """`owner` is a tensor or a storage."""
+        if self._deaths:
+            self.settle()
+        storage = owner if type(owner) is torch.UntypedStorage else owner.untyped_storage()
+        entry = self._entries.get(storage._cdata)
         return entry[0] if entry else None
 
-    def add(self, owner: torch.Tensor | torch.UntypedStorage, record: Record) -> Record:
-        self.settle()
-        storage = _storage(owner)
-        note = map(self._deaths.append, zip([key_of(storage)], _CLOCK, strict=False))
-        self._entries[key_of(storage)] = record, weakref.ref(storage, partial(next, note))
+    def add(self, owner: Any, record: Record) -> Record:
+        if self._deaths:
+            self.settle()
+        storage = owner if type(owner) is torch.UntypedStorage else owner.untyped_storage()
+        note = map(self._deaths.append, zip([key := storage._cdata], _CLOCK))  # noqa: B905
+        self._entries[key] = record, weakref.ref(storage, partial(next, note))
         return record
 
     def records(self) -> list[Record]:
@@ -54,7 +56,3 @@ class LiveStorages(Generic[Record]):
 
 
 _CLOCK: Iterator[int] = iter(time.time_ns, None)
-
-
-def _storage(owner: torch.Tensor | torch.UntypedStorage) -> torch.UntypedStorage:
-    return owner.untyped_storage() if isinstance(owner, torch.Tensor) else owner

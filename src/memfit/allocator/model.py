@@ -86,6 +86,8 @@ class Allocator:
     def __init__(self, settings: Settings, first_address: int = 2**40) -> None:
         self.settings = settings
         self.reserved_bytes = self.peak_reserved_bytes = self.retries = 0
+        self.changes = 0
+        """How often memory has been reserved or given back."""
         self.next_segment: Segment | None = None
         """Where the real device put the next segment. Addresses decide ties between blocks."""
         self.on_change: Callable[[bool, Segment], None] = lambda is_reserved, segment: None
@@ -258,6 +260,7 @@ class Allocator:
         return self._fresh_address - nbytes
 
     def _note(self, is_reserved: bool, block: Block) -> None:
+        self.changes += 1
         self.reserved_bytes += block.nbytes if is_reserved else -block.nbytes
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
         self.on_change(is_reserved, Segment(block.address, block.nbytes, block.pool.detail))

@@ -46,6 +46,7 @@ def serves(
         moves.setdefault(transfer.position, []).append(transfer)
     for step in range(_STEPS):
         live: dict[int, Block | None] = {}
+        changes_before = allocator.changes
         for at, index in enumerate(order):
             for _, move, storage in moves.get(at, ()):
                 if move is Move.RELEASE and (block := live.pop(storage)):
@@ -77,6 +78,9 @@ def serves(
             for storage in (*temporaries, *dying[at]):
                 if block := live.pop(storage, None):
                     allocator.free(block)
+        has_new_state = step == 0 and optimizer.new_state_bytes
+        if allocator.changes == changes_before and not has_new_state:
+            break  # The allocator is as it was, so each further step would go the same way.
     return True
 
 

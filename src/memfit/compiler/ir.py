@@ -101,7 +101,7 @@ class Op:
 def leaves(kind: type, tree: Any) -> list[Any]:
     """Lists the instances of `kind` in nested lists, tuples and dicts."""
     found: list[Any] = []
-    _collect(kind, (tree,), found)
+    _collect(kind, tree if type(tree) is tuple else (tree,), found)
     return found
 
 
@@ -119,11 +119,16 @@ def _collect(kind: type, branches: Iterable[Any], found: list[Any]) -> None:
 
 def mapped(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
     """Copies nested lists, tuples and dicts, applying `function` to the instances of `kind`."""
+    if type(tree) is tuple or isinstance(tree, list):
+        copy = list(tree)
+        for at, own in enumerate(tree):
+            if type(own) is kind:
+                copy[at] = function(own)
+            elif type(own) not in _ATOMS:
+                copy[at] = mapped(kind, function, own)
+        return tuple(copy) if type(tree) is tuple else copy
     if isinstance(tree, kind):
         return function(tree)
-    if type(tree) is tuple or isinstance(tree, list):
-        copy = [own if type(own) in _ATOMS else mapped(kind, function, own) for own in tree]
-        return tuple(copy) if type(tree) is tuple else copy
     if isinstance(tree, dict):
         return {key: mapped(kind, function, branch) for key, branch in tree.items()}
     return tree
@@ -131,7 +136,7 @@ def mapped(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
 
 def flat_results(result: Any) -> list[Any]:
     result = list(result.values()) if isinstance(result, dict) else result
-    if not isinstance(result, list | tuple):
+    if not isinstance(result, (list, tuple)):
         return [result]
     return [leaf for branch in result for leaf in flat_results(branch)]
 

@@ -5,6 +5,7 @@ the exact total at every moment. That costs some microseconds for each event, so
 without: it then sees only a new high of the allocator's peak counter, where there is one.
 """
 
+import operator
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -27,8 +28,13 @@ class Span(Generic[Label]):
     start_bytes: int = 0
     peak_bytes: int = 0
     """The highest total just after an allocation, or 0 if there was none."""
-    operator: str | None = None
-    """The outermost operator that was running at that moment."""
+    ranges: Sequence[Any] = ()
+    """The profiler's ranges that were open at that moment."""
+
+    @property
+    def operator(self) -> str | None:
+        """The outermost operator that was running at the peak."""
+        return meter.outermost_operator(self.ranges)
 
 
 class Gauge(Generic[Label]):
@@ -66,14 +72,15 @@ class Gauge(Generic[Label]):
     def _take(self, threads: Sequence[Sequence[Any]]) -> None:
         self.cost_seconds += _EVENT_SECONDS * sum(map(len, threads))
         since_ns, self._read_until_ns = self._read_until_ns, time.time_ns()
-        frees = [(ns / 1000, -nbytes, None) for ns, nbytes in self._backend.older_frees(since_ns)]
+        frees = [(ns / 1000, -nbytes, ()) for ns, nbytes in self._backend.older_frees(since_ns)]
         changes = meter.changes_in(threads, self._backend.bytes_of_event, since_ns)
-        for microseconds, nbytes, operator in _merged(changes, frees):
-            self._open_spans(microseconds)
+        for microseconds, nbytes, ranges in _merged(changes, frees):
+            if self._marks and self._marks[0][0] <= microseconds:
+                self._open_spans(microseconds)
             self.live_bytes += nbytes
             span = self.spans[-1]
             if nbytes > 0 and self.live_bytes > span.peak_bytes:
-                span.peak_bytes, span.operator = self.live_bytes, operator and operator.name()
+                span.peak_bytes, span.ranges = self.live_bytes, ranges
         self._open_spans(float("inf"))
 
     def _open_spans(self, until_microseconds: float) -> None:
@@ -83,6 +90,9 @@ class Gauge(Generic[Label]):
 
 def _merged(changes: list[meter.Change], frees: Sequence[meter.Change]) -> Iterator[meter.Change]:
     """Puts both in order of time. A free that the profiler reports just afterwards counts once."""
+    if not frees:
+        yield from sorted(changes, key=operator.itemgetter(0))
+        return
     noted = [(change, True) for change in frees]
     every = sorted(noted + [(change, False) for change in changes], key=lambda pair: pair[0][0])
     for at, (change, is_noted) in enumerate(every):

@@ -31,7 +31,21 @@ from memfit.planner.graph import Rerun
 from memfit.scheduling.trace import SAVED
 
 
-@dataclass(eq=False)
+class EagerOp(NamedTuple):
+    """One call of an uncaptured operator."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: Sequence[torch.Tensor]
+    """The plain tensors among its arguments."""
+    changed: Sequence[torch.Tensor]
+    """Those that it changes in place."""
+    is_plain: bool
+    """Whether it is one of the dispatcher's operators, and all its tensors are plain."""
+
+
+@dataclass(eq=False, slots=True)
 class _Cell:
     """A storage in the log. Each in-place operator gives it a new value number."""
 
@@ -54,6 +68,17 @@ class _ReplaySource(NamedTuple):
 
 class Handle:
     """What autograd holds in place of a saved tensor."""
+
+    __slots__ = (
+        "__weakref__",
+        "_version",
+        "_witness",
+        "fingerprint",
+        "read_in",
+        "saved_value",
+        "source",
+        "tensor",
+    )
 
     def __init__(self, tensor: torch.Tensor, source: _ReplaySource | None) -> None:
         is_weight = source is None and type(tensor) is torch.nn.Parameter
@@ -111,9 +136,8 @@ class EagerSegment:
 
     def ops_for(self, handles: Sequence[Handle]) -> tuple[list[Op], set[int]]:
         wanted = {handle.source.cell.value for handle in handles if handle.source}
-        return [
-            self.ops[k] for k in needed_ops(self.ops, wanted, frozenset(self.checkpoints))
-        ], wanted
+        needed = needed_ops(self.ops, wanted, frozenset(self.checkpoints))
+        return [self.ops[k] for k in needed], wanted
 
     def replay(self, asked_by: Handle) -> None:
         now = modes.backward_pass_id()
@@ -141,8 +165,7 @@ class EagerSegment:
                 _compare(handle.fingerprint, fingerprint(handle.tensor))
 
 
-@dataclass(frozen=True)
-class Pending:
+class Pending(NamedTuple):
     """An operator as it was called, before it changed anything."""
 
     op: Op
@@ -175,34 +198,31 @@ class ReplayLog:
         self.segment.handles.append(handle)
         return handle
 
-    def before(
-        self,
-        call: tuple[Any, Any, Any],
-        inputs: Sequence[torch.Tensor],
-        changed: Sequence[torch.Tensor],
-        copied: Sequence[torch.Tensor] | None,
-    ) -> Pending | None:
+    def before(self, call: EagerOp, copied: Sequence[torch.Tensor] | None) -> Pending | None:
         """Notes an operator before it runs. Returns None for one that must not run again.
 
         A replay will read copies of the inputs in `copied`. None says that there can be no replay.
         """
-        target, args, kwargs = call
+        target, args, kwargs, inputs, changed, _ = call
         is_unknown = not is_operator(target) or kernels.is_custom_op(target)
         for tensor in inputs:
             cell = self._cell(tensor)
             is_filled_unseen = cell and cell.is_blank and all(tensor is not t for t in changed)
             if cell and not cell.is_checkpoint and (is_unknown or is_filled_unseen):
                 del self._cells[storage_key(tensor)]
-        rerun, draws = (Rerun.NEVER, False) if copied is None else kernels.classify(*call)
+        if copied is None:
+            return None
+        rerun, draws = kernels.classify(target, args, kwargs)
         if rerun is Rerun.NEVER:
             return None
-        device = indexed(kwargs.get("device") or (inputs[0].device if inputs else CPU))
-        for tensor in copied or ():
+        device = None
+        if draws:
+            device = indexed(kwargs.get("device") or (inputs[0].device if inputs else CPU))
+        for tensor in copied:
             self._ref(tensor, is_copied=True)
-        args, kwargs = mapped(torch.Tensor, self._ref, (tuple(args), kwargs))
-        op = Op(target, args, kwargs, (), rerun, device if draws else None)
+        args, kwargs = mapped(torch.Tensor, self._ref, (args, kwargs))
         before = [(Layout.of(tensor), version_of(tensor)) for tensor in changed]
-        return Pending(op, before)
+        return Pending(Op(target, args, kwargs, (), rerun, device), before)
 
     def after(
         self,
@@ -270,14 +290,14 @@ class ReplayLog:
         return cell
 
     def _ref(self, tensor: torch.Tensor, is_copied: bool = False) -> Ref:
-        cell = self._cell(tensor)
-        if cell is None:
+        if (cell := self._cell(tensor)) is None:
             cell, kept = self._new_cell(tensor, is_checkpoint=True), alias_of(tensor)
             if is_copied or is_small_state(tensor):
                 kept = _copy_storage(kept)
                 self._storages.add(kept)
             self.segment.checkpoints[cell.value] = kept
             self.segment.versions[cell.value] = version_of(kept)
+            return Ref(cell.value, self.segment.values[cell.value].layout, 0, False)
         return Ref(cell.value, Layout.of(tensor), _start_bytes(tensor) - cell.start_bytes, False)
 
 

@@ -8,14 +8,14 @@ import torch
 
 from memfit._torch import modes
 from memfit._torch.attention import is_building_mask
-from memfit._torch.tensors import base_of, is_operator, is_plain, name_of, storage_key
+from memfit._torch.tensors import base_of, is_plain, name_of, storage_key
 from memfit.compiler import kernels
 from memfit.compiler.costs.model import Costs
 from memfit.compiler.draws import RandomCall
 from memfit.compiler.fake_memory import as_op
-from memfit.compiler.ir import flat_results, leaves
+from memfit.compiler.ir import flat_results
 from memfit.device.base import Usage
-from memfit.execution.eager_replay import Handle, ReplayLog, fingerprint, is_small_state
+from memfit.execution.eager_replay import EagerOp, Handle, ReplayLog, fingerprint, is_small_state
 from memfit.execution.storages import StorageTracker, TrackedStorage
 from memfit.scheduling.trace import EagerCall, Flow
 
@@ -70,43 +70,42 @@ class SegmentRecorder:
             handle.tensor = handle.tensor if self.keeps else None
         return handle
 
-    def run(
-        self,
-        call: tuple[Any, Any, Any],
-        inputs: Sequence[torch.Tensor],
-        changed: Sequence[torch.Tensor],
-        may_replay: bool,
-    ) -> tuple[Any, int]:
+    def run(self, call: EagerOp, may_replay: bool) -> tuple[Any, int]:
         """Runs one operator. Gives its result, and the workspace that it may have used."""
-        target, args, kwargs = call
-        self._note_inputs(inputs, changed)
+        target, args, kwargs, inputs, changed, _ = call
+        outside = self._note_inputs(inputs, changed)
         # An exposed input is copied if it is small beside the others, and else the result is kept.
-        exposed = self._exposed(target, inputs) if may_replay else []
-        largest = max((tensor.nbytes for tensor in inputs), default=0) if exposed else 0
-        may_replay &= all(2 * tensor.untyped_storage().nbytes() <= largest for tensor in exposed)
-        pending = self.log.before(call, inputs, changed, exposed if may_replay else None)
+        exposed = self._exposed(call, outside) if may_replay and outside else []
+        if exposed:
+            largest = max(tensor.nbytes for tensor in inputs)
+            may_replay = all(2 * own.untyped_storage().nbytes() <= largest for own in exposed)
+        pending = self.log.before(call, exposed if may_replay else None)
         usage = draw = None
-        if kernels.is_custom_op(target) and self._is_first:
+        if self._is_first and kernels.is_custom_op(target):
             result, usage = self._costs.device_backend.measure(lambda: target(*args, **kwargs))
         elif pending and pending.op.rng_device:
-            result, draw = RandomCall(*call, pending.op.rng_device).first()
+            result, draw = RandomCall(target, args, kwargs, pending.op.rng_device).first()
         else:
             result = target(*args, **kwargs)
 
-        given = set(map(storage_key, inputs))
-
-        def if_new(leaf: Any) -> torch.Tensor | None:
-            is_tensor = isinstance(leaf, torch.Tensor) and is_plain(leaf)
-            return leaf if is_tensor and storage_key(leaf) not in given else None
-
-        made = list(map(if_new, flat_results(result)))
+        given, is_plain_call = set(map(storage_key, inputs)), call.is_plain
+        made: list[torch.Tensor | None] = []
+        for leaf in flat_results(result):
+            is_tensor = isinstance(leaf, torch.Tensor)
+            if is_tensor and not is_plain(leaf):
+                is_tensor = is_plain_call = False
+            made.append(leaf if is_tensor and storage_key(leaf) not in given else None)
         self.log.after(pending, changed, made, draw)
         for tensor in made:
             if tensor is not None and not self._storages.find(tensor):
                 self._born.append(self._storages.add(tensor))
                 self._newest.append(self._born[-1])
                 self._storages.hold(tensor)
-        return result, self._account(call, result, usage)
+        workspace_bytes, formula_bytes = (
+            self._cost(call, result, usage) if is_plain_call else (0, 0)
+        )
+        self._account(workspace_bytes, formula_bytes)
+        return result, workspace_bytes
 
     def expect(self, peak_bytes: int) -> None:
         """Allows for an operator that takes this much in either pass, and is never replayed."""
@@ -126,65 +125,71 @@ class SegmentRecorder:
             self._born.append(self._storages.add(tensor))
             self._storages.hold(tensor)
 
-    def _exposed(self, target: Any, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _exposed(self, call: EagerOp, outside: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Returns the large inputs that the program is free to change before the backward pass.
 
         `compiler.exposed_inputs` has the same rule for captured graphs. Autograd has already saved
         what it needs of this operator's inputs.
         """
-        is_trained = any(tensor.requires_grad for tensor in inputs) or name_of(target) == "_to_copy"
+        is_trained = (
+            any(own.requires_grad for own in call.inputs) or name_of(call.target) == "_to_copy"
+        )
         return [
             tensor
-            for tensor in inputs
-            if not (self._storages.find(tensor) or is_small_state(tensor))
+            for tensor in outside
+            if not (is_trained and isinstance(base_of(tensor), torch.nn.Parameter))
+            and not is_small_state(tensor)
             and storage_key(tensor) not in self._storages.saved_outside
-            and not (is_trained and isinstance(base_of(tensor), torch.nn.Parameter))
         ]
 
-    def _note_inputs(self, inputs: Sequence[torch.Tensor], changed: Sequence[torch.Tensor]) -> None:
+    def _note_inputs(
+        self, inputs: Sequence[torch.Tensor], changed: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """Returns those that come from outside the step."""
+        outside = []
         for tensor in inputs:
             storage = self._storages.hold(tensor)
-            if storage and storage.born_at == self.index:
+            if storage is None:
+                outside.append(tensor)
+            elif storage.born_at == self.index:
                 continue
-            if storage and storage.slot is not None:
+            elif storage.slot is not None:
                 self._reads[storage.slot] = None
                 if any(tensor is other for other in changed):
                     self._changed[storage.slot] = None
             if tensor.requires_grad:
                 flow = self._storages.flow_to(tensor)
-                is_whole = flow.is_whole and self._flows.get(flow.target, flow).is_whole
-                self._flows[flow.target] = Flow(flow.target, is_whole)
+                if not flow.is_whole or flow.target not in self._flows:
+                    self._flows[flow.target] = flow
+        return outside
 
-    def _account(self, call: tuple[Any, Any, Any], result: Any, usage: Usage | None) -> int:
+    def _cost(self, call: EagerOp, result: Any, usage: Usage | None) -> tuple[int, int]:
+        """Counts the operator's time. Gives its workspace, and that of its backward formula."""
+        cost = self._costs.eager.of(*call[:3], result)
+        if cost.data_growth > self._data_growth and not is_building_mask():
+            self._data_growth = cost.data_growth
+        self._seconds += cost.seconds
+        workspace_bytes = cost.workspace_bytes
+        if kernels.is_custom_op(call.target):
+            op, values = as_op(*call[:3], result)
+            if usage is not None:
+                self._costs.note_real_run(op, values, usage)
+            workspace_bytes = self._costs.of(op, values, 0).workspace_bytes
+        formula_bytes = cost.backward_bytes + 2 * workspace_bytes
+        if cost.rnn_reserve_bytes and modes.is_dry_run():
+            self.saved_bytes += cost.rnn_reserve_bytes
+            workspace_bytes += cost.rnn_reserve_bytes
+        return workspace_bytes, formula_bytes
+
+    def _account(self, workspace_bytes: int, formula_bytes: int) -> None:
         self._operators += 1
-        workspace_bytes = formula_bytes = 0
-        is_plain_call = is_operator(call[0]) and all(
-            map(is_plain, leaves(torch.Tensor, (call, result)))
-        )
-        if is_plain_call:
-            cost = self._costs.eager.of(*call, result)
-            if cost.data_growth > self._data_growth and not is_building_mask():
-                self._data_growth = cost.data_growth
-            self._seconds += cost.seconds
-            workspace_bytes = cost.workspace_bytes
-            if kernels.is_custom_op(call[0]):
-                op, values = as_op(*call, result)
-                if usage is not None:
-                    self._costs.note_real_run(op, values, usage)
-                workspace_bytes = self._costs.of(op, values, 0).workspace_bytes
-            formula_bytes = cost.backward_bytes + 2 * workspace_bytes
-            if cost.rnn_reserve_bytes and modes.is_dry_run():
-                self.saved_bytes += cost.rnn_reserve_bytes
-                workspace_bytes += cost.rnn_reserve_bytes
-        held = self._held()
-        held_bytes = sum(storage.nbytes for storage in held)
-        self.forward_bytes = max(self.forward_bytes, held_bytes + workspace_bytes)
         # The backward pass mirrors this moment, with a gradient for each tensor that is alive.
-        self._latest_bytes = (
-            sum(storage.nbytes for storage in held if storage.is_float) + formula_bytes
-        )
+        forward_bytes, self._latest_bytes = workspace_bytes, formula_bytes
+        for storage in self._held():
+            forward_bytes += storage.nbytes
+            self._latest_bytes += storage.nbytes if storage.is_float else 0
+        self.forward_bytes = max(self.forward_bytes, forward_bytes)
         self._note_backward()
-        return workspace_bytes
 
     def _held(self) -> list[TrackedStorage]:
         self._born = [storage for storage in self._born if storage.is_held]

@@ -17,7 +17,7 @@ from memfit.compiler.plain_memory import PlainGraph
 from memfit.compiler.template import SMALL_BYTES
 from memfit.deferred import tensor as deferred
 from memfit.deferred.recipe import Room
-from memfit.execution.eager_replay import EagerSegment, Handle, is_small_state
+from memfit.execution.eager_replay import EagerOp, EagerSegment, Handle, is_small_state
 from memfit.execution.eager_segment import SegmentRecorder
 from memfit.execution.graph_call import BackwardSupervisor, GraphRun
 from memfit.execution.storages import StorageTracker, presumed_loss
@@ -108,7 +108,7 @@ class Interceptor:
     def intercepting(
         self, policy: ForwardSupervisor, supervisor: BackwardSupervisor | None, room: Room
     ) -> Iterator[None]:
-        self._hooks = [torch.compiler.disable(hook) for hook in (self._pack, _unpack)]
+        self._hooks = self._pack, _unpack
         self._policy, self._watcher = policy, modes.Watcher(self._dispatch)
         self._supervisor, self.room = supervisor, room
         _thread.interceptor, self.has_started = self, True
@@ -271,10 +271,11 @@ class Interceptor:
             self._close_segment()
             self._fsdp_depth += distributed.nesting(target)
             return target(*args, **kwargs)
-        every = list(leaves(torch.Tensor, (args, kwargs)))
-        if any(isinstance(tensor, deferred.Deferred) for tensor in every):
+        every = leaves(torch.Tensor, (*args, *kwargs.values()))
+        inputs = list(filter(tensors.is_plain, every))
+        is_plain_call = len(inputs) == len(every)
+        if not is_plain_call and any(isinstance(tensor, deferred.Deferred) for tensor in every):
             return deferred.dispatch(target, args, kwargs, self._dispatch)
-        inputs = [tensor for tensor in every if tensors.is_plain(tensor)]
         is_operator = tensors.is_operator(target)
         if is_operator and tensors.touches_no_data(target):
             if self._segment and inputs and tensors.splits_version(target):
@@ -286,8 +287,8 @@ class Interceptor:
             return result
 
         # Grad mode is off inside a custom autograd function, whose kernels may write unseen.
-        may_replay = is_operator and len(inputs) == len(every) and torch.is_grad_enabled()
-        if len(inputs) < len(every):
+        may_replay = is_operator and is_plain_call and torch.is_grad_enabled()
+        if not is_plain_call:
             self.notes[_UNCOUNTED] = None
         written = tensors.written_arguments(target, args, kwargs) if is_operator else []
         changed = [tensor for tensor in leaves(torch.Tensor, written) if tensors.is_plain(tensor)]
@@ -304,7 +305,8 @@ class Interceptor:
             self.transfers.note_stream()
         for tensor in older:
             self._before_change(tensor)
-        result, workspace_bytes = segment.run((target, args, kwargs), inputs, changed, may_replay)
+        call = EagerOp(target, args, kwargs, inputs, changed, is_operator and is_plain_call)
+        result, workspace_bytes = segment.run(call, may_replay)
         self._policy.segment_grew(segment, workspace_bytes)
         return result
 
@@ -361,6 +363,7 @@ class Interceptor:
                 copy = self.storages.add(run.copy_checkpoint(value))  # type: ignore[union-attr]
                 self._copies.append(Copy(copy.nbytes, self.storages.now, holder))
 
+    @modes.unseen_by_dynamo
     def _pack(self, tensor: torch.Tensor) -> Any:
         if not hasattr(self, "_policy") or capture.is_compiling():
             return tensor.detach()
@@ -375,6 +378,7 @@ class Interceptor:
             return self._supervisor, segment.index, segment.pack(tensor)
 
 
+@modes.unseen_by_dynamo
 def _unpack(packed: torch.Tensor | tuple[BackwardSupervisor | None, int, Handle]) -> torch.Tensor:
     if isinstance(packed, torch.Tensor):
         return packed

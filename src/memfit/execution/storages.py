@@ -13,7 +13,7 @@ from memfit.scheduling.trace import Flow, Slot
 _HOLDERS_BETWEEN_SWEEPS = 16
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class TrackedStorage:
     """A storage that the step has allocated. `born_at` and `held_until` are indices of calls."""
 
@@ -28,7 +28,10 @@ class TrackedStorage:
 
     @property
     def is_held(self) -> bool:
-        return any(ref() is not None for ref in self.holders.values())
+        for ref in self.holders.values():  # noqa: SIM110 (a generator takes three times as long)
+            if ref() is not None:
+                return True
+        return False
 
 
 class StorageTracker:
@@ -90,9 +93,10 @@ class StorageTracker:
             return storage
         nbytes = self.size(tensor.untyped_storage().nbytes(), tensor.device)
         self._live_bytes += nbytes
-        is_float = tensor.is_floating_point() or tensor.is_complex()
-        is_half = is_float and tensor.dtype.itemsize == 2
-        storage = TrackedStorage(nbytes, self.now, is_float, is_half, held_until=self.now)
+        dtype = tensor.dtype
+        is_float = dtype.is_floating_point or dtype.is_complex
+        is_half = is_float and dtype.itemsize == 2
+        storage = TrackedStorage(nbytes, self.now, is_float, is_half, None, {}, self.now)
         return self._live.add(tensor, storage)
 
     def _freed(self, storage: TrackedStorage, _: int) -> None:
@@ -101,9 +105,10 @@ class StorageTracker:
     def hold(self, tensor: torch.Tensor) -> TrackedStorage | None:
         """Notes that the program has this tensor, if its storage is one of the step's."""
         if storage := self.find(tensor):
-            alive = ((key, ref) for key, ref in storage.holders.items() if ref() is not None)
-            if len(storage.holders) % _HOLDERS_BETWEEN_SWEEPS == 0:
-                storage.holders = dict(alive)
+            if len(storage.holders) % _HOLDERS_BETWEEN_SWEEPS == _HOLDERS_BETWEEN_SWEEPS - 1:
+                storage.holders = {
+                    k: ref for k, ref in storage.holders.items() if ref() is not None
+                }
             storage.holders[id(tensor)], storage.held_until = weakref.ref(tensor), self.now
             self._held.add(storage)
         return storage
@@ -131,7 +136,10 @@ class StorageTracker:
         if index is None or self.outside[index]() is not base:
             index = self._outside_index[id(base)] = len(self.outside)
             self.outside.append(weakref.ref(base))
-            self.outside_bytes.append(self.size(base.numel() * base.itemsize, base.device))
+            whole_bytes = (
+                nbytes if base is tensor else self.size(base.numel() * base.itemsize, base.device)
+            )
+            self.outside_bytes.append(whole_bytes)
         return Flow(~index, nbytes == self.outside_bytes[index])
 
     def held_slots(self) -> frozenset[int]:

@@ -11,6 +11,7 @@ from memfit.compiler.fake_memory import as_op
 from memfit.compiler.ir import Op, Value
 
 _REMEMBERED = 2**12
+_SETTINGS = frozenset([int, float, bool, str, torch.dtype])
 
 
 class EagerCost(NamedTuple):
@@ -50,13 +51,15 @@ class EagerCosts:
 def _described(tree: Sequence[Any]) -> tuple[object, ...]:
     parts: list[object] = []
     for leaf in tree:
-        if isinstance(leaf, torch.Tensor):
+        if type(leaf) in _SETTINGS:
+            parts.append(leaf)
+        elif isinstance(leaf, torch.Tensor):
             nbytes = leaf.untyped_storage().nbytes()
             parts.append((leaf.shape, leaf.stride(), leaf.dtype, leaf.device, nbytes))
-        elif isinstance(leaf, list | tuple):
+        elif isinstance(leaf, (list, tuple)):
             parts.append(_described(leaf))
         else:
-            parts.append(leaf if isinstance(leaf, int | float | str | torch.dtype) else type(leaf))
+            parts.append(type(leaf))
     return tuple(parts)
 
 
