@@ -116,4 +116,10 @@ def graph_of(runs: Sequence[OpRun], symbols: Sequence[Any], own: Callable[[Op], 
 
 
 def _with_layout(name: str, shape: Any, stride: Any, dtype: Any, device: Any, *args: Any) -> Any:
-    return getattr(kernels, name)(*args, Layout(tuple(shape), tuple(stride), dtype, device))
+    kernel = _apply_mask if name == kernels.apply_mask.__name__ else getattr(kernels, name)
+    return kernel(*args, Layout(tuple(shape), tuple(stride), dtype, device))
+
+
+def _apply_mask(tensor: Any, mask: Any, keep: float, layout: Layout) -> Any:
+    """The eager form reads the mask as bytes, which Inductor does one element at a time."""
+    return layout.empty().copy_(mask).mul_(1 / keep).mul_(tensor)
