@@ -1,5 +1,6 @@
 """What memfit raises and warns."""
 
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -49,3 +50,9 @@ class ProgramStopped(BaseException):
 
 class InvalidScheduleError(RuntimeError):
     """The verifier refused a schedule, so it did not run. This is a bug in memfit."""
+
+
+def check_choice(name: str, given: object, known: Sequence[str]) -> None:
+    if given not in known:
+        choices = f"{', '.join(map(repr, known[:-1]))} or {known[-1]!r}"
+        raise ValueError(f"Unknown {name} {given!r}. Use {choices}.")

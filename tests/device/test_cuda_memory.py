@@ -236,3 +236,13 @@ def test_no_block_is_larger_than_memfit_allows(nbytes):
     block = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
     allowed_bytes = backend_of(block.device).block_bytes(nbytes)
     assert allowed_bytes - MIB <= torch.cuda.memory_allocated() - before <= allowed_bytes
+
+
+@pytest.mark.fresh_process
+def test_a_loss_has_the_peaks_that_a_real_gpu_recorded():
+    """The figures are those of a snapshot in the course Efficient DL Systems (MIT licence)."""
+    logits = torch.empty(1024, 128_000, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    labels = torch.zeros(1024, dtype=torch.long, device="cuda")
+    torch.nn.functional.cross_entropy(logits, labels).backward()
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] == 1_048_584_196
+    assert torch.cuda.max_memory_reserved() == 1_050_673_152

@@ -202,10 +202,21 @@ def test_a_quantised_config_is_planned_as_quantize_does_with_half_a_byte_a_weigh
     assert saved_bytes == 1.5 * (4 * 512 * 512 + 3 * 512 * 2048)
 
 
+@pytest.mark.parametrize("kind", [{"load_in_8bit": True}, {"quant_method": "fp8"}])
+def test_an_8_bit_config_takes_a_byte_a_weight(answer, tmp_path, kind):
+    sizes = SIZES | {"hidden_size": 512, "intermediate_size": 2048, "dtype": "bfloat16"}
+    transformers.LlamaConfig(**sizes, quantization_config=kind).save_pretrained(tmp_path / "q")
+    options = "q", "--seq", 16, "--device", "T4", "--lora", 16
+    found, plain = answer(*options), answer(*options, "--quantize", "none")
+    saved_bytes = plain["at_peak"]["parameter"] - found["at_peak"]["parameter"]
+    assert saved_bytes == 4 * 512 * 512 + 3 * 512 * 2048
+    assert found["peak_bytes"] < plain["peak_bytes"]
+
+
 def test_a_config_of_weights_that_are_not_modelled_says_so(answer, tmp_path):
-    config = transformers.LlamaConfig(**SIZES, quantization_config={"quant_method": "fp8"})
-    config.save_pretrained(tmp_path / "fp8")
-    assert any("fp8 weights" in note for note in answer("fp8", "--seq", 16)["notes"])
+    config = transformers.LlamaConfig(**SIZES, quantization_config={"quant_method": "aqlm"})
+    config.save_pretrained(tmp_path / "aqlm")
+    assert any("aqlm weights" in note for note in answer("aqlm", "--seq", 16)["notes"])
 
 
 def test_autocast_keeps_float32_weights_and_saves_less(answer):

@@ -1,5 +1,11 @@
 """TRL's trainers with their defaults, a LoRA script for Diffusers, and GPT-2's own loss."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import tokenizers
 import torch
@@ -87,25 +93,26 @@ def test_a_trainer_of_trl_fits_below_its_own_checkpointing(kind, share, tmp_path
     assert any("taken over" in note for note in plan.notes)
 
 
-def test_lora_for_a_diffusion_model_with_its_checkpointing_on():
+def unet_with_lora():
     import diffusers
     import peft
 
-    def make():
-        unet = diffusers.UNet2DConditionModel(
-            block_out_channels=(16, 32),
-            down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
-            up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
-            layers_per_block=1,
-            cross_attention_dim=16,
-            attention_head_dim=2,
-            norm_num_groups=4,
-        ).requires_grad_(False)
-        targets = ["to_k", "to_q", "to_v", "to_out.0"]
-        unet.add_adapter(peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
-        unet.enable_gradient_checkpointing()
-        return unet.train()
+    unet = diffusers.UNet2DConditionModel(
+        block_out_channels=(16, 32),
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        layers_per_block=1,
+        cross_attention_dim=16,
+        attention_head_dim=2,
+        norm_num_groups=4,
+    ).requires_grad_(False)
+    targets = ["to_k", "to_q", "to_v", "to_out.0"]
+    unet.add_adapter(peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
+    unet.enable_gradient_checkpointing()
+    return unet.train()
 
+
+def test_lora_for_a_diffusion_model_with_its_checkpointing_on():
     def loop(unet, batch):
         (loss := torch.nn.functional.mse_loss(unet(*batch).sample, batch[0])).backward()
         return loss.detach()
@@ -113,8 +120,24 @@ def test_lora_for_a_diffusion_model_with_its_checkpointing_on():
     def batch(step):
         return torch.randn(8, 4, 24, 24), torch.randint(1000, (8,)), torch.randn(8, 12, 16)
 
-    _, fitted = Job(make, batch, loop, steps=2, tolerance=1e-3).check(lambda peak: 0.8 * peak)
+    _, fitted = Job(unet_with_lora, batch, loop, steps=2, tolerance=1e-3).check(
+        lambda peak: 0.8 * peak
+    )
     assert any("taken over" in note for note in fitted.plan.notes)
+
+
+def test_run_fits_a_script_that_uses_trl(tmp_path):
+    wanted, plain_bytes, _ = train("SFT", tmp_path)
+    script = "import json, test_fine_tuning as t; print(json.dumps(t.train('SFT', 'out')[0]))"
+    Path("train.py").write_text(script)
+    budget = f"{int(0.6 * plain_bytes)}B"
+    command = [sys.executable, "-m", "memfit", "run", "--budget", budget, "train.py"]
+    path = os.pathsep.join([*map(str, Path(__file__).parents[:2]), *sys.path])
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
+    )
+    assert "the budget held" in done.stderr, done.stderr
+    assert json.loads(done.stdout.splitlines()[-1]) == pytest.approx(wanted, rel=1e-3, abs=1e-6)
 
 
 @pytest.mark.parametrize("family", ["GPT2", "Gemma2"])

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from support import meter
-from support.models import Stack, graph_break, job, rows
+from support.models import WIDTH, Stack, graph_break, job, rows
 from support.training import assert_same, state_of
 from torch import nn
 
@@ -153,3 +153,18 @@ def test_running_out_at_a_greater_length_says_that_accumulated_gradients_have_ch
         model(*rows()).backward()
         with pytest.raises(memfit.BudgetError, match=r"added to 18 accumulated .* zero_grad"):
             model(*rows(count=1100)).backward()
+
+
+def test_a_refusal_names_the_graph_breaks_that_raise_the_floor():
+    class Broken(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = nn.Linear(WIDTH, WIDTH)
+
+        def forward(self, x):
+            x = self.up(x).tanh()
+            torch._dynamo.graph_break()
+            return x.sin()
+
+    error, _ = refused(Stack(block=Broken, depth=12), 12 * rows()[0].nbytes)
+    assert re.search(r"many graphs:\n  graph break at .*test_refusal\.py:\d+", str(error))

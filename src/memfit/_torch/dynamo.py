@@ -54,6 +54,11 @@ _SETTINGS = {
     "recompile_limit": 2**16,
     "accumulated_recompile_limit": 2**16,
 }
+_NOISY_LOGGERS = (
+    "torch._dynamo.convert_frame",
+    "torch._subclasses.fake_tensor",
+    "torch._dynamo.variables.tensor",  # At `item()` it recommends a setting that memfit overrides.
+)
 _thread = threading.local()
 
 
@@ -203,7 +208,7 @@ def _without_failure_logs() -> Iterator[None]:
         return logging.getLogger(record.name).isEnabledFor(logging.INFO)
 
     with contextlib.ExitStack() as stack:
-        for name in ("torch._dynamo.convert_frame", "torch._subclasses.fake_tensor"):
+        for name in _NOISY_LOGGERS:
             logging.getLogger(name).addFilter(is_asked_for)
             stack.callback(logging.getLogger(name).removeFilter, is_asked_for)
         yield

@@ -17,13 +17,13 @@ from memfit._torch.tensors import name_of
 from memfit.compiler import kernels
 from memfit.compiler.ir import Op, Ref, mapped
 from memfit.compiler.joint import Early, Joint
+from memfit.compiler.large_outputs import LEAST_WIDENING
 from memfit.planner.graph import Rerun
 
 _LINEAR_IN_FIRST = frozenset(
     """_log_softmax_backward_data _softmax_backward_data _to_copy clone div neg new_zeros
     nll_loss_backward slice_backward sum tanh_backward""".split()  # noqa: SIM905
 )
-_LEAST_WIDENING = 3
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16)
 """A float16 gradient would underflow before a `GradScaler`'s factor had reached it."""
 
@@ -82,7 +82,7 @@ def _head_of(joint: Joint, backward: Sequence[Op], tangent: int) -> list[Op] | N
     products = [op for op in joint.forward if op_traits.has(name_of(op.target), Trait.PRODUCT)]
     if not products or len((output := values[products[-1].writes[0]].layout).shape) != 2:
         return None
-    if int(output.shape[1]) < _LEAST_WIDENING * int(products[-1].refs[-1].layout.shape[0]):
+    if int(output.shape[1]) < LEAST_WIDENING * int(products[-1].refs[-1].layout.shape[0]):
         return None
 
     def is_wide(value: int) -> bool:

@@ -20,7 +20,7 @@ _ROWWISE = frozenset(
     sub tanh to truediv type_as view""".split()  # noqa: SIM905
 )
 _LEAST_BYTES = 2**19
-_LEAST_WIDENING = 3
+LEAST_WIDENING = 3
 
 
 class Tail(NamedTuple):
@@ -129,7 +129,7 @@ def _is_product(node: fx.Node, width: int | None) -> bool:
     weight = dynamo_example_of(node.args[1])  # type: ignore[arg-type]
     sizes = [_example_size(size) for size in weight.shape]
     outputs, *inputs = sizes if _name(node) == "linear" else sizes[::-1]
-    return len(inputs) == 1 and outputs == width and outputs >= _LEAST_WIDENING * inputs[0]
+    return len(inputs) == 1 and outputs == width and outputs >= LEAST_WIDENING * inputs[0]
 
 
 def _extends(node: fx.Node, chains: dict[fx.Node, set[fx.Node]], width: int | None) -> bool:

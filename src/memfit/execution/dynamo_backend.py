@@ -85,7 +85,7 @@ class DynamoGraph:
         active = interceptor.active()
         assert active is not None
         if self._break:
-            active.notes[Note(NoteKind.CAPTURE, self._break)] = None
+            active.notes[Note(NoteKind.GRAPH_BREAK, self._break)] = None
         active.has_taken_over |= self._has_taken_over
         if self._masks and not self._holds_masks(args):
             _note_failure("at these sizes its attention needs another mask")

@@ -13,6 +13,7 @@ from memfit._torch.capture import unwrapped
 from memfit._torch.optim import copy_over
 from memfit._torch.version import warn_if_untested
 from memfit.device.lookup import CPU, backend_of, default_accelerator, is_host
+from memfit.errors import check_choice
 from memfit.forecast.fake_step import FakeStep
 from memfit.forecast.fakes import Fakes, restored, tensors_in
 from memfit.forecast.fsdp import Shards
@@ -61,8 +62,7 @@ def plan(
         host_budget: As for `fit`, but "auto" does not look at this machine.
     """
     _check_arguments(model, args, kwargs, shards)
-    if offload not in OFFLOADS:
-        raise ValueError(f"Unknown offload {offload!r}. Use 'none', 'activations' or 'all'.")
+    check_choice("offload", offload, OFFLOADS)
     request = Request(offload, parse_host_budget(host_budget))
     warn_if_untested()
     batch = (args,) if isinstance(args, torch.Tensor) else tuple(args), dict(kwargs or {})

@@ -16,13 +16,12 @@ from torch import nn
 
 from memfit.errors import CannotPlanError
 from memfit.forecast.fakes import restored
-from memfit.training.blocks import Stack, stacks_in
+from memfit.training.blocks import CONTAINERS, Stack, stacks_in
 
 _LONGEST_PERIOD = 8
 _LEAST_LEFT_OUT = 8
 """With fewer blocks to leave out, the whole stack is quick enough."""
 _SETTINGS = bool, int, float, str, type(None)
-_CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 
 
 class NotRepeatedError(CannotPlanError):
@@ -65,7 +64,7 @@ def shortened(cuts: Sequence[Cut], every: Sequence[nn.Module]) -> Iterator[None]
     """Takes the later blocks out of their containers. `every` lists all modules, with fakes."""
     left_out = {block for cut in cuts for block in cut.blocks[cut.kept :]}
     with restored(every):
-        for module in (module for module in every if isinstance(module, _CONTAINERS)):
+        for module in (module for module in every if isinstance(module, CONTAINERS)):
             for name in [name for name, child in module.named_children() if child in left_out]:
                 delattr(module, name)
         try:

@@ -1,6 +1,7 @@
 """Works out what `fit` would move to the host, with the rules that it follows in a real loop."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -73,6 +74,7 @@ class Offloading:
         self._choices = Choices(blocks, window_bytes, state_bytes, link, memory_rate, is_fused)
         self._planned = planned.with_host(link, self._optimizer_bytes, is_thorough)
 
+    @functools.cached_property
     def lowest(self) -> PlannedStep:
         """The step with all that can leave on the host."""
         steps = self._with(self._choices.all), self._planned
@@ -92,7 +94,7 @@ class Offloading:
         )
         headroom_bytes = limit_bytes - self._planned.fixed_bytes
         step = self._with(cheapest(tradeoff, headroom_bytes, self._choices, Residency(), 1))
-        return step if step.floor_bytes <= limit_bytes else self.lowest()
+        return step if step.floor_bytes <= limit_bytes else self.lowest
 
     def described(self, step: PlannedStep, plan: Plan) -> Plan:
         """Adds the weights and the state that are on the host."""

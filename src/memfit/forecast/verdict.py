@@ -68,11 +68,9 @@ def _answer(
         is_asked = request.offload != "none"
         if fake_step.target.is_cuda and (is_asked or not fits_unfitted):
             host = Offloading(fake_step, planned, request, frozen, is_asked or fits is False)
-            planned = host.lowest() if is_asked else planned
+            planned = host.lowest if is_asked else planned
             if not fits_unfitted:
-                step = host.within(capacity.limit_bytes) if capacity.limit_bytes else host.lowest()
-                offloaded_fits, offloaded_plan = _verdict(capacity, step, fits_unfitted)
-                offloaded_plan = host.described(step, offloaded_plan)
+                offloaded_fits, offloaded_plan = _offloaded_verdict(capacity, host, fits_unfitted)
                 offloaded = _as_verdict(offloaded_fits, offloaded_plan)
                 if is_asked and (offloaded_fits or not fits):
                     fits, plan = offloaded_fits, offloaded_plan
@@ -179,6 +177,14 @@ def _verdict(
         nothing = {"overhead": 0.0, "least_overhead": 0.0, "recomputed": (), "split": ()}
         plan = dataclasses.replace(plan, peak_bytes=plain.peak_bytes, **nothing)  # type: ignore[arg-type]
     return False, dataclasses.replace(plan, budget_bytes=limit_bytes or 0)
+
+
+def _offloaded_verdict(
+    capacity: Capacity, host: Offloading, fits_unfitted: bool | None
+) -> tuple[bool | None, Plan]:
+    step = host.within(capacity.limit_bytes) if capacity.limit_bytes else host.lowest
+    fits, plan = _verdict(capacity, step, fits_unfitted)
+    return fits, host.described(step, plan)
 
 
 def _from_plain(plan: Plan, plain: Lifetimes) -> Plan:

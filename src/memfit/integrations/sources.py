@@ -89,15 +89,10 @@ def build(source: str, recipe: Recipe) -> Job:
         )
     facts = _facts(job)
     facts += [f"autocast to {recipe.autocast}"] * bool(recipe.autocast)
-    settings, notes = quantising.settings_for(job.model, recipe.quantize)
-    job.notes += notes
     rank = recipe.lora or (_USUAL_RANK if recipe.lora_targets else None)
-    if settings is not None and not getattr(job.model, "is_loaded_in_4bit", False):
-        _require("bitsandbytes", "A 4-bit model")
-        computed = getattr(torch, recipe.autocast or "", None) or next(job.model.parameters()).dtype
-        quantising.quantise(job.model, settings, computed)
-        facts.append("4-bit weights")
-        job.notes += ["4-bit weights cannot be trained, so LoRA is assumed"] * (not rank)
+    if bits := _quantise(job, recipe):
+        facts.append(f"{bits}-bit weights")
+        job.notes += [f"{bits}-bit weights cannot be trained, so LoRA is assumed"] * (not rank)
         rank = rank or _USUAL_RANK
     if rank:
         job.model = _with_lora(job.model, rank, recipe.lora_targets)
@@ -107,6 +102,21 @@ def build(source: str, recipe: Recipe) -> Job:
     facts += [recipe.optimizer or type(own).__name__ for own in job.optimizers]
     job.description = ", ".join(facts)
     return job
+
+
+def _quantise(job: Job, recipe: Recipe) -> int | None:
+    """Returns the bits of each weight, or None if it has left the model as it is."""
+    bits, settings, notes = quantising.quantisation_of(job.model, recipe.quantize)
+    if any(getattr(job.model, f"is_loaded_in_{own}bit", False) for own in (4, 8)):
+        return None
+    job.notes += notes
+    if bits == 4:
+        _require("bitsandbytes", "A 4-bit model")
+        computed = getattr(torch, recipe.autocast or "", None) or next(job.model.parameters()).dtype
+        quantising.quantise_to_four_bits(job.model, settings, computed)
+    elif bits == 8:
+        quantising.quantise_to_bytes(job.model)
+    return bits
 
 
 def _require(package: str, purpose: str) -> None:

@@ -13,6 +13,7 @@ from memfit._torch.module_tree import ModuleTree
 from memfit._torch.version import warn_if_untested
 from memfit.compiler.costs.model import COST_SOURCES
 from memfit.device.lookup import check_supported, is_host
+from memfit.errors import check_choice
 from memfit.planner.frontier import SOLVERS
 from memfit.planner.jit_warmup import start_compiling
 from memfit.report.plan import Plan
@@ -77,15 +78,10 @@ def fit(
         raise TypeError(f"fit() takes a module or a function, not {model!r}.")
     if backend is _EAGER:
         backend = "inductor" if capture and is_compiled_by_inductor(model) else "eager"
-    for name, given, known in (
-        ("backend", backend, _BACKENDS),
-        ("costs", costs, COST_SOURCES),
-        ("solver", solver, SOLVERS),
-        ("offload", offload, OFFLOADS),
-    ):
-        if given not in known:
-            choices = f"{', '.join(map(repr, known[:-1]))} or {known[-1]!r}"
-            raise ValueError(f"Unknown {name} {given!r}. Use {choices}.")
+    check_choice("backend", backend, _BACKENDS)
+    check_choice("costs", costs, COST_SOURCES)
+    check_choice("solver", solver, SOLVERS)
+    check_choice("offload", offload, OFFLOADS)
     if backend == "inductor" and not capture:
         raise ValueError('backend="inductor" compiles captured graphs, so it needs capture=True.')
     warn_if_untested()

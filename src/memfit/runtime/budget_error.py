@@ -22,6 +22,7 @@ from memfit.runtime.step import Step
 from memfit.scheduling.baseline import Baseline
 from memfit.scheduling.floor import Floor, Floors
 from memfit.scheduling.min_bytes import Evidence, min_bytes_of
+from memfit.scheduling.notes import NoteKind
 from memfit.scheduling.step_graph import OPTIMIZER
 from memfit.scheduling.summary import ModuleNames
 from memfit.scheduling.trace import GraphCall, Trace
@@ -34,6 +35,7 @@ _LAZY_COPIES = 4
 """A parameter that does not exist yet is allowed two of its size as state, and one as workspace."""
 _WORTH_STEPPING = 0.1
 """`step_in_backward` is recommended if gradients make up this share of the floor."""
+_MANY_GRAPHS, _BREAKS_NAMED = 8, 3
 _ADVICE = (
     "Raise the budget, or lower the floor with a smaller batch, lower precision or an optimizer "
     "with less state."
@@ -122,7 +124,8 @@ def _explain(
             f"{format_size(frugal_bytes)} is enough.\n{advice}"
         )
     if not ran_out:
-        advice = "\n".join([*offload_advice(modules, step, floor, min_bytes), advice])
+        remedies = *_breaks(step, [trace]), *offload_advice(modules, step, floor, min_bytes)
+        advice = "\n".join([*remedies, advice])
     return _error(step, min_bytes, is_estimate, parts, ran_out, advice)
 
 
@@ -168,7 +171,8 @@ def _estimate(
         (gradient_bytes, "gradients and the optimizer's step"),
         (own_bytes, "activations, extrapolated from the part of the step that could be followed"),
     ]
-    return _error(step, sum(nbytes for nbytes, _ in parts), True, parts, ran_out)
+    advice = "\n".join([*_breaks(step, [trace for trace, _ in seen]), _ADVICE])
+    return _error(step, sum(nbytes for nbytes, _ in parts), True, parts, ran_out, advice)
 
 
 def _extrapolated(trace: Trace, minimal_bytes: int, trained_bytes: int) -> int:
@@ -200,7 +204,7 @@ def _error(
     is_estimate: bool,
     parts: list[tuple[int, str]],
     ran_out: str | None,
-    advice: str = _ADVICE,
+    advice: str,
 ) -> BudgetError:
     is_ratio = step.history.budget.ratio is not None
     budget = "its budget" if is_ratio else f"a budget of {format_size(step.budget_bytes)}"
@@ -221,6 +225,20 @@ def _error(
     need = f"It needs {format_size(min_bytes)} (min_bytes={min_bytes}, {kind}):"
     lines = [headline, need, *rows, advice, _FOR_FINDERS]
     return BudgetError("\n".join(lines), min_bytes, is_estimate)
+
+
+def _breaks(step: Step, traces: Sequence[Trace]) -> list[str]:
+    """Names the graph breaks, if they have made many more graphs than there are blocks."""
+    blocks = sum(len(stack.blocks) for stack in step.stacks)
+    notes = [own.text for own in step.interceptor.notes if own.kind is NoteKind.GRAPH_BREAK]
+    graphs = max(sum(isinstance(call, GraphCall) for call in trace.calls) for trace in traces)
+    if not notes or graphs <= blocks + _MANY_GRAPHS:
+        return []
+    return [
+        "What passes from one captured graph to the next is kept, and this step has many graphs:",
+        *(f"  {text}" for text in notes[:_BREAKS_NAMED]),
+        "Remove those breaks, or put torch.utils.checkpoint around the code that has them.",
+    ]
 
 
 def _requested_bytes(message: str) -> int:

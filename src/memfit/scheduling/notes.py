@@ -8,6 +8,7 @@ class NoteKind(enum.Enum):
     """What a note is about, so that callers can leave some kinds out."""
 
     CAPTURE = "how the step was cut into graphs and eager segments"
+    GRAPH_BREAK = "where Dynamo ended a graph"
     UNPLANNED_FORWARD = "the latest forward pass ran before its step was known"
     UNMEASURED = "some workspace is an estimate"
     ALLOWANCE = "memory that is guessed at, or left out"

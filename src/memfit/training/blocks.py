@@ -10,7 +10,7 @@ from torch import nn
 from memfit.gc_utils import WeakList
 
 _LISTS = nn.ModuleList, nn.ModuleDict
-_CONTAINERS = *_LISTS, nn.Sequential
+CONTAINERS = *_LISTS, nn.Sequential
 _LEAST_REPEATS, _LEAST_MODULES = 4, 64
 """With fewer repeats, or fewer modules in them, tracing the whole model is quick enough."""
 
@@ -57,7 +57,7 @@ def layers_in(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
 
 def _others(module: nn.Module, taken: set[nn.Module]) -> Iterator[nn.Module]:
     for child in (child for child in module.children() if child not in taken):
-        if isinstance(child, _CONTAINERS) or not taken.isdisjoint(child.modules()):
+        if isinstance(child, CONTAINERS) or not taken.isdisjoint(child.modules()):
             yield from _others(child, taken)
         elif any(True for _ in child.parameters()):
             yield child
@@ -69,7 +69,7 @@ def _repeats(
     if not isinstance(module, _LISTS):
         caller = module
     children = tuple(module.children())
-    is_container = isinstance(module, _CONTAINERS)
+    is_container = isinstance(module, CONTAINERS)
     if caller is not None and is_container and _are_repeats(children):
         yield caller, children
         return
