@@ -3,7 +3,7 @@
 import functools
 import re
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,6 @@ from torch._inductor import compile_fx as inductor
 from torch._inductor.codecache import CodeCacheFuture, PyCodeCache
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from memfit._torch.compile_hooks import watching
 from memfit._torch.modes import without_autocast, without_modes
@@ -100,16 +98,6 @@ class Compiled:
 
     def _unbuilt(self) -> dict[str, _Unbuilt]:
         return {name: value for name, value in self.scope.items() if isinstance(value, _Unbuilt)}
-
-
-def computed(expression: Any, symbols: Mapping[Any, Any]) -> Any:
-    """Works an expression out on symbolic integers, or on FX nodes, to whose graph it then adds."""
-    first = next(iter(symbols.values()))
-    if not isinstance(first, fx.Node):
-        return sympy_interp(PythonReferenceAnalysis, dict(symbols), expression)
-    tracer = fx.proxy.GraphAppendingTracer(first.graph)
-    proxies = {symbol: fx.Proxy(node, tracer) for symbol, node in symbols.items()}
-    return sympy_interp(PythonReferenceAnalysis, proxies, expression).node
 
 
 def _symbolic_sizes(env: ShapeEnv, sizes: Sequence[int]) -> tuple[list[Any], list[Any], list[Any]]:

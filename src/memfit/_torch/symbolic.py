@@ -1,9 +1,12 @@
 """Reads the example values and symbolic sizes of a traced graph."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -29,3 +32,13 @@ def hint_of(number: Any) -> Any:
 
 def kind_of(number: Any) -> type:
     return number.node.pytype
+
+
+def computed(expression: Any, symbols: Mapping[Any, Any]) -> Any:
+    """Works an expression out on symbolic integers, or on FX nodes, to whose graph it then adds."""
+    first = next(iter(symbols.values()))
+    if not isinstance(first, fx.Node):
+        return sympy_interp(PythonReferenceAnalysis, dict(symbols), expression)
+    tracer = fx.proxy.GraphAppendingTracer(first.graph)
+    proxies = {symbol: fx.Proxy(node, tracer) for symbol, node in symbols.items()}
+    return sympy_interp(PythonReferenceAnalysis, proxies, expression).node

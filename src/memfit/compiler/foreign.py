@@ -13,8 +13,8 @@ import torch
 from torch import fx, nn
 
 from memfit._torch import higher_order, modes, symbolic, tensors
-from memfit._torch.inductor import Compiled, compile_graph, computed
 from memfit._torch.layout import Layout
+from memfit._torch.symbolic import computed
 from memfit.compiler.ir import Ref, flat_results, leaves, mapped
 from memfit.compiler.numbers import Size
 
@@ -89,13 +89,15 @@ class _CompiledOperator:
     kwargs: Any
     symbols: Sequence[Any]
     results: int
-    versions: list[Compiled] = field(default_factory=list)
+    versions: list[Any] = field(default_factory=list)
 
     def __call__(self, sizes: Sequence[int], *given: torch.Tensor) -> Any:
         if modes.is_dry_run():
             return self._module()(*sizes, *given)
         code = next((own for own in self.versions if own.holds_at(sizes)), None)
         if code is None:
+            from memfit._torch.inductor import compile_graph  # Importing Inductor takes a second.
+
             self.versions.append(code := compile_graph(self._module(), sizes, self._examples))
         return code.run([*sizes, *given])  # type: ignore[list-item]
 

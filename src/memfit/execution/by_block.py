@@ -32,8 +32,9 @@ _DEEP = 12
 class BlockCapturer:
     """Stands in for the `forward` of each block and of its caller, during one forward pass."""
 
-    def __init__(self, outer: Capturer) -> None:
-        self._outer = outer
+    def __init__(self, outer: Capturer, expects_other_lengths: bool = True) -> None:
+        """A graph for one length alone takes half as long to trace."""
+        self._outer, self._expects_other_lengths = outer, expects_other_lengths
         self._backend = dynamo_backend.SharingBackend()
         self._inner = Capturer(self._backend.compile, is_for_blocks=True)
         self._stand_ins = weakref.WeakKeyDictionary[nn.Module, Forward]()
@@ -65,7 +66,8 @@ class BlockCapturer:
         firsts = map(_odd_first, stacks if self._is_trained else ())
         self._firsts = {first for first in firsts if first is not None}
         self._signature, self._inner.callees = signature, max(len(self._blocks), 1)
-        self._inner.length = self._outer.length = sequence_length(args, kwargs)
+        length = sequence_length(args, kwargs) if self._expects_other_lengths else None
+        self._inner.length = self._outer.length = length
         with contextlib.ExitStack() as exits:
             exits.callback(self._end)
             if active := interceptor.active():

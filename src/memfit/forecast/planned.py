@@ -182,7 +182,8 @@ def _dry_run(fake_step: FakeStep, scheduler: Scheduler) -> tuple[ForwardRun, int
     compiled: Any = Capturer(lambda graph, inputs: dynamo_backend.backend(graph, inputs))
     if fake_step.cuts:
         stacks = [cut.stack for cut in fake_step.cuts]
-        compiled = functools.partial(BlockCapturer(compiled), stacks, root, signature=None)
+        by_block = BlockCapturer(compiled, expects_other_lengths=False)
+        compiled = functools.partial(by_block, stacks, root, signature=None)
 
     def run() -> Any:
         try:

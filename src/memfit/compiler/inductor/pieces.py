@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from memfit._torch.inductor import Compiled, computed
+from memfit._torch.inductor import Compiled
 from memfit._torch.layout import Layout
 from memfit._torch.origins import mark_line
+from memfit._torch.symbolic import computed
 from memfit._torch.tensors import is_operator, name_of, returns_list
 from memfit.compiler import kernels
 from memfit.compiler.execute import CallState, OpRun, as_traced
