@@ -197,3 +197,16 @@ def test_a_replay_of_another_allocators_run_does_not_promise_that_it_fits(settin
     assert ("It fits." in known, "Warning" in known) == (True, False)
     assert "It fits" not in other
     assert "only 1 of 8 addresses" in " ".join(other.split())
+
+
+@pytest.mark.cuda
+@pytest.mark.fresh_process
+def test_a_replay_chooses_between_equal_blocks_as_this_allocator_does(replayed, tmp_path):
+    def block():
+        return torch.empty(MIB, dtype=torch.uint8, device="cuda")
+
+    with memfit.record() as recording:
+        blocks = [block() for _ in range(24)]
+        del blocks[::2]
+        blocks += [block() for _ in range(12)]
+    assert replayed(recording.save(tmp_path / "run.memfit"))["addresses_matched"] == 36

@@ -126,7 +126,8 @@ def test_lora_for_a_diffusion_model_with_its_checkpointing_on():
     assert any("taken over" in note for note in fitted.plan.notes)
 
 
-def test_run_fits_a_script_that_uses_trl(tmp_path):
+def test_run_fits_a_script_that_uses_trl(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     wanted, plain_bytes, _ = train("SFT", tmp_path)
     script = "import json, test_fine_tuning as t; print(json.dumps(t.train('SFT', 'out')[0]))"
     Path("train.py").write_text(script)

@@ -2,13 +2,15 @@
 
 Each stream has a small and a large pool of segments, which are cut into blocks. A request takes the
 smallest free block that is large enough, or else a new segment from the device. Cached memory is
-given back only when the device refuses. `roundup_power2_divisions` and
+given back only when the device refuses. Among equal blocks, older releases of PyTorch take the
+lowest address, and recent ones the oldest segment. `roundup_power2_divisions` and
 `garbage_collection_threshold` are not modelled.
 """
 
 import bisect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from memfit.timeline.log import EXPANDABLE, SMALL_POOL, STREAM_BITS
 from memfit.timeline.segments import Segment
@@ -50,6 +52,8 @@ class Block:
     is_mapped: bool = True
     left: "Block | None" = None
     right: "Block | None" = None
+    rank: int = 0
+    """Its segment's place in the order that decides between equal blocks, before the address."""
 
 
 @dataclass(eq=False)
@@ -57,14 +61,14 @@ class _Pool:
     """The free blocks of one stream and size class."""
 
     detail: int
-    free: list[tuple[int, int, Block]] = field(default_factory=list)
-    """The free blocks, sorted by size and then by address."""
-    holes: list[tuple[int, int, Block]] = field(default_factory=list)
+    free: list[tuple[int, Any, Block]] = field(default_factory=list)
+    """The free blocks, sorted by size, rank and address."""
+    holes: list[tuple[int, Any, Block]] = field(default_factory=list)
     """The parts of expandable segments that have no memory behind them, by address."""
 
-    def list_of(self, block: Block) -> tuple[list[tuple[int, int, Block]], tuple[int, int]]:
+    def list_of(self, block: Block) -> tuple[list[tuple[int, Any, Block]], tuple[int, Any]]:
         if block.is_mapped:
-            return self.free, (block.nbytes, block.address)
+            return self.free, (block.nbytes, (block.rank, block.address))
         return self.holes, (block.address, 0)
 
     def put(self, block: Block) -> None:
@@ -83,8 +87,11 @@ class _Pool:
 class Allocator:
     """The simulated allocator of one device."""
 
-    def __init__(self, settings: Settings, first_address: int = 2**40) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: Settings, first_address: int = 2**40, prefers_older: bool = False
+    ) -> None:
+        """`prefers_older` decides between equal blocks by the age of their segments."""
+        self.settings, self._prefers_older = settings, prefers_older
         self.reserved_bytes = self.peak_reserved_bytes = self.retries = 0
         self.changes = 0
         """How often memory has been reserved or given back."""
@@ -135,6 +142,8 @@ class Allocator:
             pool = self._pool(segment.detail & (STREAM_BITS | SMALL_POOL))
             rest: Block | None = Block(pool, segment.address, segment.nbytes)
             assert rest is not None
+            if self._prefers_older and not self.settings.expandable_segments:
+                rest.rank = -segment.address  # No file has their ages. Addresses tend to fall.
             if self.settings.expandable_segments:
                 self._attach(rest, ends.get(pool))
                 ends[pool] = rest.right
@@ -193,6 +202,7 @@ class Allocator:
         block = Block(
             pool, real.address if real and real.nbytes == size else self._place(size), size
         )
+        block.rank = self.changes if self._prefers_older else 0
         self._note(True, block)
         return block
 
@@ -285,7 +295,7 @@ def _free_run(block: Block | None, enough_bytes: int) -> int:
 def _cut(block: Block, nbytes: int) -> Block:
     """Shortens a block that is in no list, and returns the rest, which is free."""
     address, rest_bytes, right = block.address + nbytes, block.nbytes - nbytes, block.right
-    rest = Block(block.pool, address, rest_bytes, True, block.is_mapped, block, right)
+    rest = Block(block.pool, address, rest_bytes, True, block.is_mapped, block, right, block.rank)
     if right:
         right.left = rest
     block.nbytes, block.right = nbytes, rest

@@ -1,6 +1,7 @@
 """Replays a run's requests on the allocator model, under the run's own settings or others."""
 
 import dataclasses
+import weakref
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from memfit.timeline.segments import Segment, contents, segment_ticks, segments_
 from memfit.timeline.timeline import Failure, Timeline
 
 _LEAST_MATCHED = 0.9
+_TRIED_TICKS = 50_000
+_rules = weakref.WeakKeyDictionary[Timeline, bool]()
 
 
 class Refusal(NamedTuple):
@@ -73,7 +76,8 @@ def replay(
 
     The last failed request is repeated, and freed at once if served.
     """
-    player = _Player(timeline, settings, last_failure(timeline) if retries_failure else None)
+    failure = last_failure(timeline) if retries_failure else None
+    player = _Player(timeline, settings, failure, _prefers_older(timeline))
     refusal = player.play(len(timeline.log.events) if last_tick is None else last_tick)
     allocator = player.allocator
     facts = allocator.peak_reserved_bytes, allocator.retries, refusal, player.addresses
@@ -110,14 +114,33 @@ def allocator_like(timeline: Timeline, capacity_bytes: int) -> Allocator:
     return allocator
 
 
+def _prefers_older(timeline: Timeline) -> bool:
+    """No file says how its allocator chose between equal blocks, so both rules are tried."""
+    if timeline not in _rules:
+        recorded, matched = timeline.allocations["address"], []
+        for prefers_older in (False, True) if len(segment_ticks(timeline)) else ():
+            player = _Player(timeline, settings_of(timeline), None, prefers_older)
+            player.play(timeline.history_tick + _TRIED_TICKS)
+            matched.append((player.addresses == recorded).sum())
+        _rules[timeline] = bool(matched and matched[1] > matched[0])
+    return _rules[timeline]
+
+
 class _Player:
     """Feeds one timeline's events to an `Allocator`."""
 
-    def __init__(self, timeline: Timeline, settings: Settings, retried: Failure | None) -> None:
+    def __init__(
+        self,
+        timeline: Timeline,
+        settings: Settings,
+        retried: Failure | None,
+        prefers_older: bool = False,
+    ) -> None:
         self._timeline, self._retried, self._tick = timeline, retried, 0
         self._segment_ticks = segment_ticks(timeline)
         highest = int(timeline.log.events["address"][self._segment_ticks].max(initial=0))
-        self.allocator = Allocator(settings, rounded(highest + 2**44, 2**40) if highest else 2**40)
+        first_address = rounded(highest + 2**44, 2**40) if highest else 2**40
+        self.allocator = Allocator(settings, first_address, prefers_older)
         self.allocator.on_change = lambda grows, it: self.changes.append((self._tick, grows, it))
         self.changes: list[tuple[int, bool, Segment]] = []
         self.addresses = np.zeros(len(timeline.allocations), np.uint64)
