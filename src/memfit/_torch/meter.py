@@ -116,7 +116,7 @@ def changes_in(threads: Events, size_of: Callable[[Any], int], started_ns: int) 
     first = min((events[0].start_us() for events in threads if events), default=0.0)
     # On Linux the two clocks are one, and that is more exact than any offset.
     offset = 0.0 if abs(started_ns / 1000 - first) < 1e9 else started_ns / 1000 - first
-    changes = []
+    changes: list[Change] = []
     for events in threads:
         running: list[Any] = []
         for event in events:

@@ -21,6 +21,7 @@ from memfit._torch.dynamo import Capturer
 from memfit._torch.hooks import count_module_hooks
 from memfit._torch.modes import tree_leaves
 from memfit._torch.module_tree import ModuleTree
+from memfit._torch.tensors import is_fake
 from memfit.execution import dynamo_backend, interceptor
 from memfit.training.blocks import Stack
 
@@ -158,7 +159,8 @@ def _odd_first(stack: Stack) -> nn.Module | None:
 
 
 def _asking_for_gradient(given: Any) -> Any:
-    if type(given) is not torch.Tensor or given.requires_grad or not given.is_floating_point():
+    is_tensor = type(given) is torch.Tensor or is_fake(given)
+    if not is_tensor or given.requires_grad or not given.is_floating_point():
         return given
     return _DropsGradient.apply(torch.empty(0, requires_grad=True), [given])
 

@@ -64,7 +64,7 @@ def quantise_to_bytes(model: Any) -> None:
 class _ByteLinear(nn.Linear):
     scales: torch.Tensor
 
-    def forward(self, features: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
         product = _UnpackingProduct.apply(features, self.weight, self.scales)
         return product if self.bias is None else product + self.bias
 

@@ -229,7 +229,7 @@ def _error(
 
 def _breaks(step: Step, traces: Sequence[Trace]) -> list[str]:
     """Names the graph breaks, if they have made many more graphs than there are blocks."""
-    blocks = sum(len(stack.blocks) for stack in step.stacks)
+    blocks = sum(1 for stack in step.stacks for _ in stack.blocks)
     notes = [own.text for own in step.interceptor.notes if own.kind is NoteKind.GRAPH_BREAK]
     graphs = max(sum(isinstance(call, GraphCall) for call in trace.calls) for trace in traces)
     if not notes or graphs <= blocks + _MANY_GRAPHS:

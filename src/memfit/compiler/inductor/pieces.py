@@ -117,7 +117,7 @@ def graph_of(runs: Sequence[OpRun], symbols: Sequence[Any], own: Callable[[Op], 
 
 
 def _with_layout(name: str, shape: Any, stride: Any, dtype: Any, device: Any, *args: Any) -> Any:
-    kernel = _apply_mask if name == kernels.apply_mask.__name__ else getattr(kernels, name)
+    kernel: Any = _apply_mask if name == kernels.apply_mask.__name__ else getattr(kernels, name)
     return kernel(*args, Layout(tuple(shape), tuple(stride), dtype, device))
 
 
