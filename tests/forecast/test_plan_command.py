@@ -200,6 +200,7 @@ def test_a_quantised_config_is_planned_as_quantize_does_with_half_a_byte_a_weigh
     assert any("LoRA is assumed" in note for note in found["notes"])
     saved_bytes = plain["at_peak"]["parameter"] - found["at_peak"]["parameter"]
     assert saved_bytes == 1.5 * (4 * 512 * 512 + 3 * 512 * 2048)
+    assert not sys.modules["bitsandbytes"].functional.name2qmap["dynamic"].is_meta
 
 
 @pytest.mark.parametrize("kind", [{"load_in_8bit": True}, {"quant_method": "fp8"}])

@@ -61,7 +61,7 @@ class Watcher(_python_dispatch.TorchDispatchMode):
 
 
 class _Pause:
-    """It is entered for each saved tensor, and a generator would take three times as long."""
+    """It is entered for each saved tensor, so it avoids the cost of a generator."""
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher

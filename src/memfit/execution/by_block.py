@@ -34,7 +34,7 @@ class BlockCapturer:
     """Stands in for the `forward` of each block and of its caller, during one forward pass."""
 
     def __init__(self, outer: Capturer, expects_other_lengths: bool = True) -> None:
-        """A graph for one length alone takes half as long to trace."""
+        """A graph for one length alone is quicker to trace."""
         self._outer, self._expects_other_lengths = outer, expects_other_lengths
         self._backend = dynamo_backend.SharingBackend()
         self._inner = Capturer(self._backend.compile, is_for_blocks=True)

@@ -28,7 +28,7 @@ class TrackedStorage:
 
     @property
     def is_held(self) -> bool:
-        for ref in self.holders.values():  # noqa: SIM110 (a generator takes three times as long)
+        for ref in self.holders.values():  # noqa: SIM110 (a generator is slower)
             if ref() is not None:
                 return True
         return False

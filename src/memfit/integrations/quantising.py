@@ -99,6 +99,9 @@ def quantise_to_four_bits(model: Any, settings: Mapping[str, Any], dtype: torch.
     AutoHfQuantizer.from_config(config, pre_quantized=False).preprocess_model(
         model, device_map=None
     )
+    # bitsandbytes keeps this table on the device of its first use, which must not be meta.
+    with torch.device("cpu"):
+        bnb.functional.name2qmap.setdefault("dynamic", bnb.functional.create_dynamic_map())
     for layer in (own for own in model.modules() if isinstance(own, bnb.nn.Linear4bit)):
         layer.weight = _packed(layer, dtype)
         if layer.bias is not None:
