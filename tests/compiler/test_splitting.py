@@ -62,6 +62,43 @@ def test_a_step_fits_in_less_than_its_logits(options):
     assert fitted.plan.peak_bytes == pytest.approx(fitted.peaks[-1], rel=0.05)
 
 
+class RowWeighted(Speaker):
+    def forward(self, tokens, labels):
+        losses = super().forward(tokens, labels)
+        return (losses * tokens[0, 1:] / WORDS).mean()
+
+
+@pytest.mark.parametrize(
+    ("make", "is_fused"),
+    [
+        (Speaker, True),
+        (lambda: Speaker(reduction="sum", cap=30.0), True),
+        (lambda: RowWeighted(reduction="none"), True),
+        (lambda: Speaker(weight=torch.linspace(0.5, 2, WORDS)), False),
+        (lambda: Speaker(label_smoothing=0.1), False),
+    ],
+    ids=["mean", "sum", "for each row", "class weights", "smoothed"],
+)
+def test_a_sliced_cross_entropy_makes_no_tensor_of_zeros(make, is_fused):
+    _, fitted = job(make, steps=2).check(lambda _: LOGITS_BYTES // 2)
+    model = memfit.fit(make(), fitted.budgets[-1], optimizer=[])
+    for _ in range(2):
+        model.zero_grad()
+        with torch.profiler.profile() as profile:
+            scaled_loop(model, text())
+    assert ("aten::nll_loss_backward" in {own.name for own in profile.events()}) != is_fused
+
+
+def test_a_batch_without_labels_gives_zero_gradients_in_slices():
+    model = memfit.fit(Speaker(), 0.0, optimizer=[])
+    tokens, _ = text()
+    for _ in range(2):
+        model.zero_grad()
+        assert scaled_loop(model, (tokens, torch.full_like(tokens, -100))).isnan()
+        assert not any(parameter.grad.any() for parameter in model.parameters())
+    assert "slices of" in str(memfit.plan_of(model))
+
+
 def test_a_sliced_loss_makes_its_logits_once():
     _, fitted = job(steps=2).check(lambda _: LOGITS_BYTES // 2)
     model = memfit.fit(Speaker(), fitted.budgets[-1], optimizer=[])

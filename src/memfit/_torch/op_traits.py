@@ -116,6 +116,7 @@ _TABLE = {
     """_adaptive_avg_pool2d _adaptive_avg_pool2d_backward _log_softmax _softmax embedding
     embedding_dense_backward native_layer_norm_backward nll_loss_backward
     nll_loss_forward""": _PACKED,
+    "cross_entropy_gradient": _T.PACKS_INPUTS | _T.TAKES_ZEROS | _T.FUSES,
     "_log_softmax_backward_data _softmax_backward_data native_layer_norm": _PACKED
     | _T.FUSES_WITH_CONSUMER,
     """_native_batch_norm_legit_functional _native_batch_norm_legit_no_training native_batch_norm

@@ -64,6 +64,33 @@ def label_weight(
     return terms.sum(dtype=torch.promote_types(layout.dtype, torch.float32)).to(layout.dtype)
 
 
+def cross_entropy_gradient(log_probs: torch.Tensor, *rest: Any) -> torch.Tensor:
+    """Returns the gradient for the logits. `_cross_entropy_in_place` names the arguments."""
+    return _cross_entropy_in_place(log_probs.clone(), *rest)
+
+
+def _cross_entropy_in_place(
+    log_probs: torch.Tensor,
+    gradient: torch.Tensor,
+    labels: torch.Tensor,
+    divisor: torch.Tensor | None,
+    ignored: int,
+    _: Layout,
+) -> torch.Tensor:
+    factors = row_factors(gradient, labels, divisor, ignored)
+    columns = labels.long().masked_fill(labels == ignored, 0)[:, None]
+    result = log_probs.exp_().mul_(factors)
+    return result.scatter_(1, columns, result.gather(1, columns).sub_(factors))
+
+
+def row_factors(
+    gradient: torch.Tensor, labels: torch.Tensor, divisor: torch.Tensor | None, ignored: int
+) -> torch.Tensor:
+    """Returns, as a column, the gradient that reaches each row's loss."""
+    each = gradient if divisor is None else gradient / divisor
+    return torch.where(labels != ignored, each, 0)[:, None]
+
+
 def bernoulli(
     probability: float, layout: Layout, generator: torch.Generator | None = None
 ) -> torch.Tensor:
@@ -153,7 +180,7 @@ def in_place_forms(op: Op, values: Sequence[Value]) -> dict[int, Callable[..., A
 def _find_in_place_forms(op: Op, values: Sequence[Value]) -> dict[int, Callable[..., Any]]:
     if len(op.outputs) != 1 or op.outputs[0] is None:
         return {}
-    if op.target not in (relayout, scaled) and not is_operator(op.target):
+    if op.target not in (relayout, scaled, cross_entropy_gradient) and not is_operator(op.target):
         return {}
     output = values[op.outputs[0]]
     forms = {}
@@ -177,6 +204,8 @@ def _in_place_form(target: Any, position: int) -> Callable[..., Any] | None:
         return lambda tensor, _: tensor
     if target is scaled:
         return _scale_in_place if position == 0 else None
+    if target is cross_entropy_gradient:
+        return _cross_entropy_in_place if position == 0 else None
     name = name_of(target)
     if not op_traits.has(name, Trait.IN_PLACE):
         return None

@@ -17,6 +17,8 @@ _EFFICIENCY = 0.68
 """The share of a matrix product's rate that convolutions and attention reach."""
 _DRAW_SECONDS = 1.1e-8
 """The time to draw one random number. One core draws them all."""
+_FRESH_BYTES_PER_SECOND = 1.7e9
+"""How fast the operating system hands out new pages when they are first written."""
 _CHANNEL_BLOCK = 16
 """oneDNN stores images and weights in blocks of this many channels."""
 _PICTURE_CHANNELS = 3
@@ -30,6 +32,7 @@ class CpuKernels(KernelModel):
     prefers_foreach = False
     collectives_copy = True
     attention_tile_keys = 512
+    most_reused_bytes: int = 31 * 2**20  # glibc maps every block of 32 MiB or more anew.
 
     def rates(self, call: KernelCall | None) -> Rates:
         is_product = call is None or call.has(Trait.PRODUCT)
@@ -43,7 +46,9 @@ class CpuKernels(KernelModel):
             seconds += copied_bytes / _CORE.bytes_per_second / torch.get_num_threads()
         if call.is_random and not self.flops(call):
             seconds += _DRAW_SECONDS * max(layout.numel for layout in call.layouts)
-        return seconds
+        made = (layout.dense_bytes for layout in call.outputs)
+        fresh_bytes = sum(nbytes for nbytes in made if nbytes > self.most_reused_bytes)
+        return seconds + fresh_bytes / _FRESH_BYTES_PER_SECOND / torch.get_num_threads()
 
     def roofline(
         self, rates: Rates, layouts: Sequence[Layout], flops: float, nanoseconds: float

@@ -97,6 +97,8 @@ class CudaKernels(KernelModel):
             return _embedding_gradient_bytes(call)
         if name == "_softmax_backward_data":  # It first multiplies the gradient by the output.
             return repacked_bytes(call) + max(layout.dense_bytes for layout in inputs)
+        if name == "cross_entropy_gradient":  # It makes five columns, each in a block of its own.
+            return 5 * (8 * inputs[0].shape[0] + 512)
         if name == "roll":  # It rolls one dimension after another.
             return min(len(call.argument("dims") or ()), 2) * inputs[0].dense_bytes
         if name == "_safe_softmax":

@@ -30,6 +30,7 @@ _NANOSECONDS = {
     "_safe_softmax": 4.0,
     "softmax_backward": 0.3,
     "softmax": 1.2,
+    "cross_entropy": 0.8,
     "apply_mask": 0.8,
     "index": 1.5,
     **dict.fromkeys(("exp", "log", "tanh", "gelu", "silu", "sigmoid", "erf", "sin", "cos"), 0.45),
@@ -139,6 +140,8 @@ class KernelModel:
     """How many times as long as its forward kernel attention's backward kernel takes."""
     collectives_copy = False
     """Whether the process group makes a copy of what it gathers or reduces."""
+    most_reused_bytes: int | None = None
+    """A larger block is asked of the operating system each time, and is slow to write."""
 
     def rates(self, call: KernelCall | None) -> Rates:
         """`call` decides the precision of the arithmetic, and is None for a fused kernel."""

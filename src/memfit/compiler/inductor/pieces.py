@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from memfit._torch.inductor import Compiled
@@ -117,10 +118,22 @@ def graph_of(runs: Sequence[OpRun], symbols: Sequence[Any], own: Callable[[Op], 
 
 
 def _with_layout(name: str, shape: Any, stride: Any, dtype: Any, device: Any, *args: Any) -> Any:
-    kernel: Any = _apply_mask if name == kernels.apply_mask.__name__ else getattr(kernels, name)
+    kernel: Any = _COMPILED_FORMS.get(name) or getattr(kernels, name)
     return kernel(*args, Layout(tuple(shape), tuple(stride), dtype, device))
 
 
 def _apply_mask(tensor: Any, mask: Any, keep: float, layout: Layout) -> Any:
     """The eager form reads the mask as bytes, which Inductor does one element at a time."""
     return layout.empty().copy_(mask).mul_(1 / keep).mul_(tensor)
+
+
+def _cross_entropy_gradient(
+    log_probs: Any, gradient: Any, labels: Any, divisor: Any, ignored: int, layout: Layout
+) -> Any:
+    """The eager form scatters, which would keep Inductor from fusing it with its readers."""
+    factors = kernels.row_factors(gradient, labels, divisor, ignored)
+    is_label = torch.arange(layout.shape[1], device=layout.device) == labels[:, None]
+    return log_probs.exp() * factors - torch.where(is_label, factors, 0)
+
+
+_COMPILED_FORMS = {"apply_mask": _apply_mask, "cross_entropy_gradient": _cross_entropy_gradient}

@@ -18,7 +18,7 @@ from memfit.compiler.execute import assemble
 from memfit.compiler.ir import Op, Ref, Value, mapped
 from memfit.compiler.joint import Joint
 from memfit.compiler.program import Program
-from memfit.compiler.slicing import axes, rules
+from memfit.compiler.slicing import axes, cross_entropy, rules
 from memfit.compiler.slicing.axes import RowCut
 from memfit.compiler.slicing.groups import Group
 from memfit.compiler.slicing.loop import Body, Loop, Output, SliceView
@@ -107,9 +107,11 @@ class _Builder:
         for op in self._stage.ops:
             self._add(op)
         inputs = dict(enumerate(view.value for view in self._slice_views))
-        values, ops = tuple(self._values), tuple(self._ops)
+        values = tuple(self._values)
+        ops = tuple(cross_entropy.with_fused_gradients(self._ops, values))
         joint = Joint(values, ops, inputs, {}, (), (), (), {}, {}, capture)
-        runs: Any = assemble(self._ops, self._values, (), joint.given)[0]
+        plain: Any = assemble(ops, values, (), joint.given)[0]
+        runs = [cross_entropy.over_its_logits(run, values, joint.given) for run in plain]
         return Body(joint, runs, tuple(self._slice_views), self._starts, Program(runs))
 
     def _rows(self, rows: int) -> int:

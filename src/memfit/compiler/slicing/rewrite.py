@@ -22,6 +22,7 @@ from memfit.compiler.slicing.resizing import Recipe
 from memfit.compiler.slicing.rules import is_heavy
 from memfit.compiler.slicing.sections import Section, sections_of, width_bytes
 from memfit.compiler.slicing.stages import Item, Stage, staged
+from memfit.device.lookup import backend_for
 
 _DIVISORS = (4, 16, 64)
 """The slice sizes that are tried are the widest operator's bytes divided by these."""
@@ -126,7 +127,7 @@ class Rewrite:
         finder, key = GroupFinder(section, self._values), self._outline(section, leaving)
         if key not in self._seeds:
             rated = [
-                (*self._rate(self._looped(section, seed, group, leaving)), seed)
+                (*self._rate(self._looped(section, seed, group, leaving, self._slice_bytes)), seed)
                 for seed, group in finder.candidates()
             ]
             lowest_bytes = min((peak_bytes for _, peak_bytes, _ in rated), default=0)
@@ -136,7 +137,15 @@ class Rewrite:
         seed = self._seeds[key]
         if seed is None:
             return section
-        return self._looped(section, seed, finder.grown(seed)[0], leaving)
+        group = finder.grown(seed)[0]
+        looped = [self._looped(section, seed, group, leaving, n) for n in self._sizes(section)]
+        return min(looped, key=self._rate) if len(looped) > 1 else looped[0]
+
+    def _sizes(self, section: Section) -> list[int]:
+        """Smaller slices than were asked for may be faster, if the allocator can reuse them."""
+        devices = (self._values[v].layout.device for op in section.forward for v in op.writes)
+        reused_bytes = backend_for(devices).kernels.most_reused_bytes or self._slice_bytes
+        return sorted({self._slice_bytes, min(self._slice_bytes, reused_bytes)})
 
     def _outline(self, section: Section, leaving: Collection[int]) -> object:
         """Returns a key that is equal for the sections of equal layers, which then share a seed.
@@ -148,9 +157,9 @@ class Rewrite:
         return calls, made
 
     def _looped(
-        self, section: Section, seed: Seed, group: Group, leaving: Collection[int]
+        self, section: Section, seed: Seed, group: Group, leaving: Collection[int], slice_bytes: int
     ) -> Section:
-        size = self._rows_at_once(group)
+        size = self._rows_at_once(group, slice_bytes)
 
         def is_worth(stage: Stage) -> bool:
             rows = min(cut.rows for op in stage.ops for cut in group.splits[op].cuts)
@@ -166,13 +175,13 @@ class Rewrite:
 
         return Section(*([as_op(item) for item in items] for items in passes))
 
-    def _rows_at_once(self, group: Group) -> int:
+    def _rows_at_once(self, group: Group, slice_bytes: int) -> int:
         """Returns the rows in a slice. It prefers a divisor of all rows, which needs one body."""
         splits = group.splits.items()
         rows = max(cut.rows for _, split in splits for cut in split.cuts)
         with_rows = (op for op, split in splits if isinstance(split.rule.outputs[0], int))
         widest = max(width_bytes(op, self._values) for op in with_rows)
-        size = max(min(-(-rows * self._slice_bytes // widest), rows // 2), 1)
+        size = max(min(-(-rows * slice_bytes // widest), rows // 2), 1)
         return next((count for count in range(size, size * 2 // 3, -1) if not rows % count), size)
 
     def _hidden_bytes(self, stage: Stage, group: Group) -> int:
