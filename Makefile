@@ -68,6 +68,7 @@ bench: $(READY) $(CUDA)/installed
 	$(BIN)/python benchmarks/fit.py --svg docs/frontiers.svg
 	$(BIN)/python benchmarks/fit.py --backend inductor llama vit resnet
 	$(BIN)/python benchmarks/measuring.py
+	$(BIN)/python benchmarks/operators.py
 	$(BIN)/python benchmarks/logits.py
 	$(BIN)/python benchmarks/drift.py
 	$(BIN)/python benchmarks/planning.py $(if $(GRAPHS),--graphs $(GRAPHS))

@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import gc
 import itertools
+import operator
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,7 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 Pick = Callable[[list[Any], set[type]], list[Any]]
+_ANCESTORS = vars(type)["__mro__"].__get__
 _MOST_UNREAD, _NEVER = 2**18, 2**30
 
 
@@ -140,8 +142,10 @@ class NewObjects:
         self._kinds, self._sentinel = (*kinds, _Sentinel), _Sentinel()
         self._noted = deque[weakref.ref[Any]](maxlen=_MOST_UNREAD)
         young, again = (iter(partial(gc.get_objects, 0), None) for _ in range(2))
-        types, kinds_repeated = map(partial(map, type), again), itertools.repeat(self._kinds)
-        are_wanted = map(partial(map, issubclass), types, itertools.repeat(kinds_repeated))
+        # issubclass() could run a metaclass's Python code.
+        ancestors = map(partial(map, _ANCESTORS), map(partial(map, type), again))
+        are_other = map(partial(map, frozenset(self._kinds).isdisjoint), ancestors)
+        are_wanted = map(partial(map, operator.not_), are_other)
         refs = map(partial(map, weakref.ref), map(itertools.compress, young, are_wanted))
         self._callback = partial(getattr, _AtCollection(self._noted.extend, refs))
 

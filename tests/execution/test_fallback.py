@@ -76,6 +76,33 @@ def test_code_that_depends_on_data(between):
     depending.check(lambda peak: 0.75 * peak)
 
 
+def changed_through_views(x):
+    y = x * 2
+    y[:, 1::2].mul_(0.5).add_(y[:, ::2].detach().clone())
+    return y
+
+
+def into_a_given_tensor(x):
+    scale = torch.empty_like(x, requires_grad=False)
+    return x * torch.add(x.detach().cos(), x.detach().sin(), alpha=0.5, out=scale)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        changed_through_views,
+        into_a_given_tensor,
+        lambda x: torch.cat([part.sin() for part in (x + 1).chunk(4, 1)][::-1], 1),
+        lambda x: x * ((x.detach() + 1).view(torch.int32) % 3).float(),
+        lambda x: (x + 1)[:, torch.arange(WIDTH).flip(0)].t().contiguous().t().tanh(),
+    ],
+    ids=["in place", "out", "lists", "another dtype", "indices and strides"],
+)
+def test_a_replay_reads_its_arguments_as_the_forward_pass_did(between):
+    plain, fitted = job(lambda: Stack(between, depth=8)).check(0.0, capture=False)
+    assert share_of_plain(plain, fitted) < 0.7
+
+
 def test_the_users_own_checkpoints():
     job(lambda: Stack(block=Checkpointed)).check()
     job(lambda: Stack(graph_break, Checkpointed)).check(0.0)

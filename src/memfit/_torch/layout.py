@@ -17,7 +17,8 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+        fields = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
+        return tuple.__new__(cls, fields)  # The named constructor takes as long as all the rest.
 
     @property
     def numel(self) -> int:

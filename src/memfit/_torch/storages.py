@@ -2,14 +2,22 @@
 
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
 
 Record = TypeVar("Record")
+
+
+class _Entry(weakref.ref[torch.UntypedStorage]):
+    """A weak reference that can still be a key when its storage has died."""
+
+    __slots__ = ("key", "record")
+    __hash__ = object.__hash__
+    key: int
+    record: Any
 
 
 class LiveStorages(Generic[Record]):
@@ -22,13 +30,15 @@ class LiveStorages(Generic[Record]):
 
     def __init__(self, on_free: Callable[[Record, int], None]) -> None:
         self._on_free = on_free
-        self._entries: dict[int, tuple[Record, weakref.ref[torch.UntypedStorage]]] = {}
-        self._deaths = deque[tuple[int, int]]()
+        self._entries: dict[int, _Entry] = {}
+        self._deaths = defaultdict[_Entry, int](time.time_ns)
+        self._note_death = self._deaths.__getitem__
 
     def settle(self) -> None:
-        while self._deaths:
-            key, time_ns = self._deaths.popleft()
-            self._on_free(self._entries.pop(key)[0], time_ns)
+        for entry in list(self._deaths):
+            if (time_ns := self._deaths.pop(entry, None)) is not None:
+                del self._entries[entry.key]
+                self._on_free(entry.record, time_ns)
 
     def get(self, owner: Any) -> Record | None:
         """`owner` is a tensor or a storage."""
@@ -36,23 +46,21 @@ class LiveStorages(Generic[Record]):
             self.settle()
         storage = owner if type(owner) is torch.UntypedStorage else owner.untyped_storage()
         entry = self._entries.get(storage._cdata)
-        return entry[0] if entry else None
+        return None if entry is None else entry.record
 
     def add(self, owner: Any, record: Record) -> Record:
         if self._deaths:
             self.settle()
         storage = owner if type(owner) is torch.UntypedStorage else owner.untyped_storage()
-        note = map(self._deaths.append, zip([key := storage._cdata], _CLOCK))  # noqa: B905
-        self._entries[key] = record, weakref.ref(storage, partial(next, note))
+        entry = _Entry(storage, self._note_death)
+        entry.key, entry.record = storage._cdata, record
+        self._entries[entry.key] = entry
         return record
 
     def records(self) -> list[Record]:
         self.settle()
-        return [record for record, _ in self._entries.values()]
+        return [entry.record for entry in self._entries.values()]
 
     def addresses(self) -> list[int]:
-        storages = (ref() for _, ref in list(self._entries.values()))
+        storages = (entry() for entry in list(self._entries.values()))
         return [storage.data_ptr() for storage in storages if storage is not None]
-
-
-_CLOCK: Iterator[int] = iter(time.time_ns, None)

@@ -17,8 +17,8 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 # These return an alias, though their schemas do not say so.
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
 # These update running statistics, though their schemas do not say so.
-_DEPTH = 3
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_ATTACHED_DEPTH = 3
 batch_norm_with_library = torch.ops.aten._batch_norm_impl_index
 batch_norm_backward_with_library = torch.ops.aten._batch_norm_impl_index_backward
 
@@ -102,7 +102,7 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The tensor or what it consists of, and what hangs on it, such as a quantiser's scales."""
     found = inner_tensors(tensor) or [tensor]
-    return [*found, *_attached(tensor, _DEPTH)] if is_plain(tensor) else found
+    return [*found, *_attached(tensor, _ATTACHED_DEPTH)] if is_plain(tensor) else found
 
 
 def _attached(thing: Any, depth: int) -> Iterator[torch.Tensor]:
@@ -198,6 +198,7 @@ def is_view(target: Any) -> bool:
     return bool(target.is_view or name_of(target) in _UNDECLARED_VIEWS)
 
 
+@functools.cache
 def splits_version(target: Any) -> bool:
     """Whether it returns aliases that have version counters of their own, as RNN cells use."""
     return name_of(target).startswith("unsafe_")
@@ -248,6 +249,12 @@ def overload_with(target: Any, name: str) -> Any:
     overloads = (getattr(packet, overload) for overload in packet.overloads())
     taking = (own for own in overloads if len(others(own)) < len(own._schema.arguments))
     return next((own for own in taking if others(own) == others(target)), None)
+
+
+def may_write(target: Any) -> bool:
+    """Whether `written_arguments` can find any."""
+    is_undeclared = name_of(target) in _BATCH_NORMS or target.namespace == "c10d"
+    return is_undeclared or bool(_written_places(target))
 
 
 def written_arguments(target: Any, args: Any, kwargs: Any) -> list[Any]:

@@ -9,13 +9,13 @@ import torch
 from memfit._torch import modes
 from memfit._torch.attention import is_building_mask
 from memfit._torch.tensors import base_of, is_plain, name_of, storage_key
-from memfit.compiler import kernels
 from memfit.compiler.costs.model import Costs
 from memfit.compiler.draws import RandomCall
 from memfit.compiler.fake_memory import as_op
-from memfit.compiler.ir import flat_results
 from memfit.device.base import Usage
-from memfit.execution.eager_replay import EagerOp, Handle, ReplayLog, fingerprint, is_small_state
+from memfit.execution.eager_log import ReplayLog
+from memfit.execution.eager_op import EagerOp, Operand
+from memfit.execution.eager_replay import Handle, fingerprint
 from memfit.execution.storages import StorageTracker, TrackedStorage
 from memfit.scheduling.trace import EagerCall, Flow
 
@@ -55,52 +55,46 @@ class SegmentRecorder:
         return is_lower and self.saved_bytes <= planned.saved_bytes
 
     def pack(self, tensor: torch.Tensor) -> Handle:
-        handle = self.log.handle(tensor)
-        is_countable = handle.source or is_plain(tensor)
-        storage = self._storages.find(tensor) if is_countable else None
-        if storage is None and is_countable:
+        if not is_plain(tensor):
+            return Handle(tensor)
+        if (storage := self._storages.find(tensor)) is None:
             self._storages.saved_outside.add(storage_key(tensor))
-        elif storage and not handle.source:
+            return Handle(tensor)
+        if (handle := self.log.handle(tensor, self.keeps)) is None:
             self._pinned.add(storage)
-        elif storage:
-            self.saved_bytes += 0 if storage in self._saved else storage.nbytes
+            return Handle(tensor)
+        if storage not in self._saved:
+            self.saved_bytes += storage.nbytes
             self._saved.add(storage)
             self._note_backward()
-            handle.fingerprint = fingerprint(tensor) if self._is_first else None
-            handle.tensor = handle.tensor if self.keeps else None
+        if self._is_first:
+            handle.fingerprint = fingerprint(tensor)
         return handle
 
     def run(self, call: EagerOp, may_replay: bool) -> tuple[Any, int]:
         """Runs one operator. Gives its result, and the workspace that it may have used."""
-        target, args, kwargs, inputs, changed, _ = call
-        outside = self._note_inputs(inputs, changed)
+        target, args, kwargs = call.target, call.args, call.kwargs
+        outside = self._note_inputs(call.inputs, call.changed)
         # An exposed input is copied if it is small beside the others, and else the result is kept.
         exposed = self._exposed(call, outside) if may_replay and outside else []
         if exposed:
-            largest = max(tensor.nbytes for tensor in inputs)
-            may_replay = all(2 * own.untyped_storage().nbytes() <= largest for own in exposed)
-        pending = self.log.before(call, exposed if may_replay else None)
-        usage = draw = None
-        if self._is_first and kernels.is_custom_op(target):
+            largest = max(own.layout.dense_bytes for own in call.inputs)
+            may_replay = all(2 * own.nbytes <= largest for own in exposed)
+        logged, usage = self.log.before(call, exposed if may_replay else None), None
+        if self._is_first and call.facts.is_custom:
             result, usage = self._costs.device_backend.measure(lambda: target(*args, **kwargs))
-        elif pending and pending.op.rng_device:
-            result, draw = RandomCall(target, args, kwargs, pending.op.rng_device).first()
+        elif logged and logged.rng_device:
+            result, logged.draw = RandomCall(target, args, kwargs, logged.rng_device).first()
         else:
             result = target(*args, **kwargs)
 
-        given, is_plain_call = set(map(storage_key, inputs)), call.is_plain
-        made: list[torch.Tensor | None] = []
-        for leaf in flat_results(result):
-            is_tensor = isinstance(leaf, torch.Tensor)
-            if is_tensor and not is_plain(leaf):
-                is_tensor = is_plain_call = False
-            made.append(leaf if is_tensor and storage_key(leaf) not in given else None)
-        self.log.after(pending, changed, made, draw)
-        for tensor in made:
-            if tensor is not None and not self._storages.find(tensor):
-                self._born.append(self._storages.add(tensor))
-                self._newest.append(self._born[-1])
-                self._storages.hold(tensor)
+        made = call.made(result)
+        self.log.after(call, logged, made)
+        for own in made:
+            if own is not None and not self._storages.find(own.storage):
+                self._born.append(storage := self._storages.add_held(own.tensor))
+                self._newest.append(storage)
+        is_plain_call = call.facts.is_operator and not call.others
         workspace_bytes, formula_bytes = (
             self._cost(call, result, usage) if is_plain_call else (0, 0)
         )
@@ -117,45 +111,39 @@ class SegmentRecorder:
     def add_opaque(
         self, inputs: Sequence[torch.Tensor], made: Sequence[torch.Tensor], kept: Sequence[Any]
     ) -> None:
-        self._note_inputs(inputs, ())
+        self._note_inputs(list(map(Operand, inputs)), ())
         self._operators += 1
         self._pinned.update(filter(None, map(self._storages.find, inputs)))
         self._pinned.update(map(self._storages.add, kept))
-        for tensor in made:
-            self._born.append(self._storages.add(tensor))
-            self._storages.hold(tensor)
+        self._born += map(self._storages.add_held, made)
 
-    def _exposed(self, call: EagerOp, outside: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _exposed(self, call: EagerOp, outside: Sequence[Operand]) -> list[Operand]:
         """Returns the large inputs that the program is free to change before the backward pass.
 
         `compiler.exposed_inputs` has the same rule for captured graphs. Autograd has already saved
         what it needs of this operator's inputs.
         """
-        is_trained = (
-            any(own.requires_grad for own in call.inputs) or name_of(call.target) == "_to_copy"
-        )
-        return [
-            tensor
-            for tensor in outside
-            if not (is_trained and isinstance(base_of(tensor), torch.nn.Parameter))
-            and not is_small_state(tensor)
-            and storage_key(tensor) not in self._storages.saved_outside
-        ]
+        saved = self._storages.saved_outside
+        large = [own for own in outside if own.key not in saved and not own.is_small_state]
+        if large and (
+            any(own.tensor.requires_grad for own in call.inputs)
+            or name_of(call.target) == "_to_copy"
+        ):
+            return [own for own in large if not isinstance(base_of(own.tensor), torch.nn.Parameter)]
+        return large
 
-    def _note_inputs(
-        self, inputs: Sequence[torch.Tensor], changed: Sequence[torch.Tensor]
-    ) -> list[torch.Tensor]:
+    def _note_inputs(self, inputs: Sequence[Operand], changed: Sequence[Operand]) -> list[Operand]:
         """Returns those that come from outside the step."""
         outside = []
-        for tensor in inputs:
-            storage = self._storages.hold(tensor)
+        for operand in inputs:
+            storage = self._storages.hold(tensor := operand.tensor)
             if storage is None:
-                outside.append(tensor)
+                outside.append(operand)
             elif storage.born_at == self.index:
                 continue
             elif storage.slot is not None:
                 self._reads[storage.slot] = None
-                if any(tensor is other for other in changed):
+                if operand in changed:
                     self._changed[storage.slot] = None
             if tensor.requires_grad:
                 flow = self._storages.flow_to(tensor)
@@ -165,13 +153,15 @@ class SegmentRecorder:
 
     def _cost(self, call: EagerOp, result: Any, usage: Usage | None) -> tuple[int, int]:
         """Counts the operator's time. Gives its workspace, and that of its backward formula."""
-        cost = self._costs.eager.of(*call[:3], result)
+        cost = self._costs.eager.of(
+            tuple(call.outline), call.target, call.args, call.kwargs, result
+        )
         if cost.data_growth > self._data_growth and not is_building_mask():
             self._data_growth = cost.data_growth
         self._seconds += cost.seconds
         workspace_bytes = cost.workspace_bytes
-        if kernels.is_custom_op(call.target):
-            op, values = as_op(*call[:3], result)
+        if call.facts.is_custom:
+            op, values = as_op(call.target, call.args, call.kwargs, result)
             if usage is not None:
                 self._costs.note_real_run(op, values, usage)
             workspace_bytes = self._costs.of(op, values, 0).workspace_bytes
@@ -200,7 +190,7 @@ class SegmentRecorder:
         self._backward_bytes = max(self._backward_bytes, self.saved_bytes + self._latest_bytes)
 
     def close(self) -> EagerCall:
-        self.log.close()
+        self.log.segment.forget_unneeded()
         outputs = tuple(map(self._storages.new_slot, self._held()))
         found = map(self._storages.find, self.log.segment.checkpoints.values())
         checkpoints = self._pinned.union(filter(None, found))

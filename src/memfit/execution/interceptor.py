@@ -17,7 +17,8 @@ from memfit.compiler.plain_memory import PlainGraph
 from memfit.compiler.template import SMALL_BYTES
 from memfit.deferred import tensor as deferred
 from memfit.deferred.recipe import Room
-from memfit.execution.eager_replay import EagerOp, EagerSegment, Handle, is_small_state
+from memfit.execution.eager_op import EagerOp, facts_of
+from memfit.execution.eager_replay import EagerSegment, Handle
 from memfit.execution.eager_segment import SegmentRecorder
 from memfit.execution.graph_call import BackwardSupervisor, GraphRun
 from memfit.execution.storages import StorageTracker, presumed_loss
@@ -266,46 +267,49 @@ class Interceptor:
     def _dispatch(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if capture.is_compiling():
             return target(*args, **kwargs)
-        if self._fsdp_depth or distributed.is_gathering(target, args):
+        facts = facts_of(target)
+        if self._fsdp_depth or (facts.touches_no_data and distributed.is_gathering(target, args)):
             # A segment must not span two FSDP units, since a replay would find one gathered.
             self._close_segment()
             self._fsdp_depth += distributed.nesting(target)
             return target(*args, **kwargs)
-        every = leaves(torch.Tensor, (*args, *kwargs.values()))
-        inputs = list(filter(tensors.is_plain, every))
-        is_plain_call = len(inputs) == len(every)
-        if not is_plain_call and any(isinstance(tensor, deferred.Deferred) for tensor in every):
-            return deferred.dispatch(target, args, kwargs, self._dispatch)
-        is_operator = tensors.is_operator(target)
-        if is_operator and tensors.touches_no_data(target):
-            if self._segment and inputs and tensors.splits_version(target):
-                self._segment.log.forget_version(inputs[0])
-            result = target(*args, **kwargs)
-            for view in leaves(torch.Tensor, result):
-                if tensors.is_plain(view):
-                    self.storages.hold(view)
-            return result
-
-        # Grad mode is off inside a custom autograd function, whose kernels may write unseen.
-        may_replay = is_operator and is_plain_call and torch.is_grad_enabled()
-        if not is_plain_call:
+        if facts.touches_no_data:
+            if leaves(deferred.Deferred, (*args, *kwargs.values())):
+                return deferred.dispatch(target, args, kwargs, self._dispatch)
+            return self._view(target, args, kwargs)
+        call = EagerOp(target, facts, args, kwargs)
+        if call.others:
+            if any(isinstance(tensor, deferred.Deferred) for tensor in call.others):
+                return deferred.dispatch(target, args, kwargs, self._dispatch)
             self.notes[_UNCOUNTED] = None
-        written = tensors.written_arguments(target, args, kwargs) if is_operator else []
-        changed = [tensor for tensor in leaves(torch.Tensor, written) if tensors.is_plain(tensor)]
-        segment = self._segment
-        older = [tensor for tensor in changed if not (segment and segment.log.made(tensor))]
-        if not all(map(is_small_state, older)):
+        return self._run(call)
+
+    def _view(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._segment and tensors.splits_version(target) and tensors.is_plain(args[0]):
+            self._segment.log.forget_version(args[0])
+        result = target(*args, **kwargs)
+        for view in leaves(torch.Tensor, result):
+            if tensors.is_plain(view):
+                self.storages.hold(view)
+        return result
+
+    def _run(self, call: EagerOp) -> Any:
+        # Grad mode is off inside a custom autograd function, whose kernels may write unseen.
+        may_replay = call.facts.is_operator and not call.others and torch.is_grad_enabled()
+        segment, older = self._segment, call.changed
+        if older and segment:
+            older = [own for own in older if not segment.log.made(own)]
+        if older and not all(own.is_small_state for own in older):
             # Replaying this would take a copy of the old contents.
             may_replay = False
         elif segment and self._is_worth_closing(segment):
             self._close_segment()
-            return self._dispatch(target, args, kwargs)
-        segment = self._open_segment()
+            return self._run(call)
+        segment = segment or self._open_segment()
         if self.transfers:
             self.transfers.note_stream()
-        for tensor in older:
-            self._before_change(tensor)
-        call = EagerOp(target, args, kwargs, inputs, changed, is_operator and is_plain_call)
+        for own in older:
+            self._before_change(own.tensor)
         result, workspace_bytes = segment.run(call, may_replay)
         self._policy.segment_grew(segment, workspace_bytes)
         return result
@@ -330,8 +334,9 @@ class Interceptor:
         That gives O(sqrt n) memory, as in Chen et al., "Training Deep Nets with Sublinear Memory
         Cost" (2016). It also waits for a narrow place, since tensors that cross a cut are kept.
         """
-        boundary_bytes = self.storages.slot_bytes + 6 * segment.in_flight_bytes()
-        return segment.saved_bytes > max(boundary_bytes, SMALL_BYTES)
+        excess_bytes = segment.saved_bytes - self.storages.slot_bytes
+        is_large = excess_bytes > 0 and segment.saved_bytes > SMALL_BYTES
+        return is_large and excess_bytes > 6 * segment.in_flight_bytes()
 
     def _open_segment(self) -> SegmentRecorder:
         if self._segment is None:
@@ -370,9 +375,9 @@ class Interceptor:
         if self._segment and type(tensor) is torch.nn.Parameter and tensors.is_plain(tensor):
             # Most saved tensors are weights, which are never replayed, and need no alias.
             self.storages.saved_outside.add(tensors.storage_key(tensor))
-            return self._supervisor, self._segment.index, Handle(tensor, None)
+            return self._supervisor, self._segment.index, Handle(tensor)
         if self._watcher.is_paused or isinstance(tensor, deferred.Deferred):
-            return None, 0, Handle(tensor, None)
+            return None, 0, Handle(tensor)
         with self.paused():
             segment = self._open_segment()
             return self._supervisor, segment.index, segment.pack(tensor)

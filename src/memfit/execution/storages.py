@@ -104,13 +104,17 @@ class StorageTracker:
 
     def hold(self, tensor: torch.Tensor) -> TrackedStorage | None:
         """Notes that the program has this tensor, if its storage is one of the step's."""
-        if storage := self.find(tensor):
-            if len(storage.holders) % _HOLDERS_BETWEEN_SWEEPS == _HOLDERS_BETWEEN_SWEEPS - 1:
-                storage.holders = {
-                    k: ref for k, ref in storage.holders.items() if ref() is not None
-                }
-            storage.holders[id(tensor)], storage.held_until = weakref.ref(tensor), self.now
-            self._held.add(storage)
+        storage = self.find(tensor)
+        return storage and self._hold(storage, tensor)
+
+    def add_held(self, tensor: torch.Tensor) -> TrackedStorage:
+        return self._hold(self.add(tensor), tensor)
+
+    def _hold(self, storage: TrackedStorage, tensor: torch.Tensor) -> TrackedStorage:
+        if len(storage.holders) % _HOLDERS_BETWEEN_SWEEPS == _HOLDERS_BETWEEN_SWEEPS - 1:
+            storage.holders = {k: ref for k, ref in storage.holders.items() if ref() is not None}
+        storage.holders[id(tensor)], storage.held_until = weakref.ref(tensor), self.now
+        self._held.add(storage)
         return storage
 
     def new_slot(self, storage: TrackedStorage) -> int:

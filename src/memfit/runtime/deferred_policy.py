@@ -65,8 +65,7 @@ class DeferredPolicy:
 
     def holds(self, tensor: torch.Tensor) -> None:
         if not self.is_waiting:  # Otherwise the backward pass is about to count it as the loop's.
-            self._storages.add(tensor)
-            self._storages.hold(tensor)
+            self._storages.add_held(tensor)
 
     def _warn(self, over_bytes: int, fixed_bytes: int) -> None:
         step = self._step()

@@ -99,8 +99,7 @@ def run_plain(step: Step, plain: PlainStep, call: Callable[[], Any]) -> Any:
         raise
     outputs = [own for own in tree_leaves(result) if torch.is_tensor(own) and own.grad_fn]
     for output in filter(is_plain, outputs):
-        step.storages.add(output)
-        step.storages.hold(output)
+        step.storages.add_held(output)
     # The autograd graph keeps this token alive, and so shows whether a backward pass can come.
     token = _Token()
     for output in outputs:

@@ -11,7 +11,6 @@ from memfit.compiler.fake_memory import as_op
 from memfit.compiler.ir import Op, Value
 
 _REMEMBERED = 2**12
-_SETTINGS = frozenset([int, float, bool, str, torch.dtype])
 
 
 class EagerCost(NamedTuple):
@@ -32,8 +31,8 @@ class EagerCosts:
     def __init__(self) -> None:
         self._known: dict[object, EagerCost] = {}
 
-    def of(self, target: Any, args: Any, kwargs: Any, result: Any) -> EagerCost:
-        key = target, _described((args, result, *kwargs.items()))
+    def of(self, key: object, target: Any, args: Any, kwargs: Any, result: Any) -> EagerCost:
+        """Calls with an equal `key` are taken to cost the same."""
         if (cost := self._known.get(key)) is None:
             if len(self._known) >= _REMEMBERED:
                 self._known.clear()
@@ -46,21 +45,6 @@ class EagerCosts:
                 _growth_with_other_data(op, values),
             )
         return cost
-
-
-def _described(tree: Sequence[Any]) -> tuple[object, ...]:
-    parts: list[object] = []
-    for leaf in tree:
-        if type(leaf) in _SETTINGS:
-            parts.append(leaf)
-        elif isinstance(leaf, torch.Tensor):
-            nbytes = leaf.untyped_storage().nbytes()
-            parts.append((leaf.shape, leaf.stride(), leaf.dtype, leaf.device, nbytes))
-        elif isinstance(leaf, (list, tuple)):
-            parts.append(_described(leaf))
-        else:
-            parts.append(type(leaf))
-    return tuple(parts)
 
 
 def _growth_with_other_data(op: Op, values: Sequence[Value]) -> float:
