@@ -342,3 +342,41 @@ def test_an_optimizer_that_calls_compiled_code():
             yield {"weight": copied(model[0][0].weight)}
 
     assert_as_plain(steps)
+
+
+class Across(nn.Module):
+    """Applies a layer to a transposed tensor, and drops some of the result."""
+
+    def __init__(self, layer, order):
+        super().__init__()
+        self.first, self.layer, self.order = nn.Linear(8, 8), layer, order
+
+    def forward(self, x):
+        y = nn.functional.dropout(self.layer(self.first(x).permute(self.order)))
+        return (y * torch.arange(y.numel(), device=y.device).view(y.shape).sin()).mean()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    ("layer", "order"),
+    [
+        (lambda: nn.BatchNorm1d(8), (0, 2, 1)),
+        (lambda: nn.BatchNorm1d(8).eval(), (1, 2, 0)),
+        (lambda: nn.BatchNorm2d(8), (0, 3, 2, 1)),
+        (lambda: nn.BatchNorm2d(8), (0, 3, 1, 2)),
+        (lambda: nn.BatchNorm3d(8), (0, 4, 1, 2, 3)),
+        (nn.LogSigmoid, (0, 2, 1)),
+        (lambda: nn.Upsample(scale_factor=2.0), (1, 0, 2)),
+    ],
+    ids=["norm", "eval", "2d", "channels last", "3d channels last", "logsigmoid", "upsample"],
+)
+def test_dropout_after_a_kernel_that_packs_its_input(layer, order, device):
+    def steps(fit):
+        torch.manual_seed(0)
+        model = Across(layer(), order).to(device)
+        loss_of = fit(model)
+        for length in (5, 7, 6):
+            x = torch.randn(*[4] * (len(order) - 2), length, 8, device=device)
+            yield gradients(loss_of(x), model)
+
+    assert_as_plain(steps)

@@ -77,7 +77,7 @@ class Layout(NamedTuple):
         return self._packed(range(len(self.shape)))
 
     def channels_last(self) -> "Layout":
-        return self._packed((0, 2, 3, 1))
+        return self._packed((0, *range(2, len(self.shape)), 1))
 
     def densified(self) -> "Layout":
         """Returns the dense layout that has its dimensions in the same order in memory."""

@@ -12,6 +12,7 @@ from torch import fx
 from memfit._torch import capture, checkpoints, equal_graphs, modes
 from memfit._torch.attention import with_eager_attention
 from memfit._torch.capture import NotCapturedError
+from memfit._torch.eager_strides import with_eager_strides
 from memfit._torch.symbolic import dynamo_example_of
 from memfit.compiler import purity
 from memfit.compiler.batch_norm import with_library_batch_norm
@@ -62,6 +63,7 @@ class DynamoGraph:
         self._graph, self._break = graph, capture.break_reason(graph)
         self._has_taken_over = checkpoints.has_taken_over(graph)
         graph, self._masks = with_eager_attention(graph)
+        graph = with_eager_strides(graph)
         self._symbols = Symbols(graph.graph, dynamo_example_of)
         self._masks_hold = LRUCache[object, bool](_SHAPES_REMEMBERED)
         active = interceptor.active()
