@@ -117,6 +117,11 @@ def test_a_random_model_trains_as_in_eager_within_its_budget(seed):
     random_job(seed).check(budget, capture=capture)
 
 
+@pytest.mark.parametrize("seed", [76, 84, 204], ids=["unread", "unread and cut", "cut"])
+def test_a_plain_step_allows_for_results_that_only_a_variable_holds(seed):
+    random_job(seed).check()
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MEMFIT_SEEDS", 16)) // 8))
 def test_random_models_give_the_same_however_they_are_sliced(seed):
     x, models = torch.randn(ROWS, LENGTH, WIDTH), [Program(4 * seed + k) for k in range(4)]

@@ -1,5 +1,6 @@
 """Runs every way of slicing a captured graph, and not just the one that a plan would take."""
 
+import copy
 import itertools
 import math
 
@@ -20,7 +21,7 @@ def captured_calls(function, *args):
 
     def noting(run, given):
         calls.append(
-            (run.joint, [it.detach().clone() if torch.is_tensor(it) else it for it in given])
+            (run.joint, [copy.deepcopy(it.detach()) if torch.is_tensor(it) else it for it in given])
         )
         compute(run, given)
 

@@ -41,6 +41,8 @@ class PlainMemory(NamedTuple):
     backward_bytes: int
     saved_inputs: frozenset[int]
     saved_outputs: frozenset[int]
+    variable_bytes: int
+    """What only variables hold at its end. It may end inside a function, which then keeps them."""
 
 
 class _Input(NamedTuple):
@@ -93,7 +95,10 @@ class PlainGraph:
             modes.only_autocast(self._autocast),
             torch.set_grad_enabled(self._is_differentiated),
         ):
-            result = _WithLocals(self._graph).run(*args)
+            result = (interpreter := _WithLocals(self._graph)).run(*args)
+        variable_bytes = tracker.live_bytes
+        del interpreter
+        variable_bytes -= tracker.live_bytes
         outputs = list(result) if isinstance(result, list | tuple) else [result]
         del result
         forward_bytes, output_bytes = tracker.peak_bytes, tracker.bytes_of(outputs)
@@ -105,7 +110,9 @@ class PlainGraph:
         tracker.peak_bytes = tracker.live_bytes
         with tracker.watcher, modes.only_autocast(()):
             torch.autograd.backward(losses)
-        return PlainMemory(forward_bytes, saved_bytes, tracker.peak_bytes, *positions)
+        return PlainMemory(
+            forward_bytes, saved_bytes, tracker.peak_bytes, *positions, variable_bytes
+        )
 
 
 def _fake(described: Any, has_gradient: bool) -> Any:
@@ -144,7 +151,8 @@ class _WithLocals(fx.Interpreter):
         for node in reversed(nodes):
             line = node.meta.get("stack_trace")
             rebound, again[line, node.target] = again.get((line, node.target)), order[node]
-            last = max(map(order.__getitem__, node.users), default=order[node])
+            # Nothing shows how far up an unread result is handed, with all that it has saved.
+            last = max(map(order.__getitem__, node.users), default=len(nodes) - 1)
             for user in (user for user in node.users if user.meta.get("stack_trace") != line):
                 pairs = enumerate(zip(calls[node], calls[user], strict=False))
                 shared = min(len(calls[node]), len(calls[user]))
@@ -152,5 +160,5 @@ class _WithLocals(fx.Interpreter):
                 as_argument = returns[calls[user][: depth + 1]] if len(calls[user]) > depth else 0
                 as_variable = min(returns[calls[node][:depth]], rebound or len(nodes))
                 last = max(last, as_argument, as_variable)
-            if node.op != "output":
+            if last < len(nodes) - 2:  # The others live as long as the interpreter.
                 self.user_to_last_uses.setdefault(nodes[last], []).append(node)

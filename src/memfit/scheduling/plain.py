@@ -20,6 +20,7 @@ class _PlainCall(NamedTuple):
     saved_bytes: int
     forward_bytes: int
     backward_bytes: int
+    variable_bytes: int = 0
 
 
 def plain_bound_bytes(trace: Trace, behaviour: LoopBehaviour) -> int:
@@ -57,6 +58,7 @@ def plain_peak_bytes(trace: Trace, behaviour: LoopBehaviour, costs: Costs) -> in
     for index, own in enumerate(calls):
         made = {slot for slot in made if _is_held(trace, slot, index)}
         others_bytes = behaviour.stale_bytes + measured.get(FORWARD, 0) + held_bytes(index, made)
+        others_bytes += calls[index - 1].variable_bytes if index else 0
         peaks.append(others_bytes + own.forward_bytes)
         made |= own.outputs
     if loss_bytes := _loss_bytes(trace, behaviour):
@@ -140,4 +142,5 @@ def _of_graph(
         memory.saved_bytes,
         memory.forward_bytes,
         memory.backward_bytes,
+        memory.variable_bytes,
     )
