@@ -4,12 +4,14 @@ import json
 
 import pytest
 import torch
+from support import meter
 from support.models import graph_break
 from support.training import Job, share_of_plain
 from torch import nn
 from torch.nn import functional as F
 
 import memfit
+from memfit.device.cpu_kernels import CpuKernels
 
 WORDS, WIDTH, LENGTH = 2003, 16, 509
 LOGITS_BYTES = 4 * WORDS * LENGTH
@@ -97,6 +99,17 @@ def test_a_batch_without_labels_gives_zero_gradients_in_slices():
         assert scaled_loop(model, (tokens, torch.full_like(tokens, -100))).isnan()
         assert not any(parameter.grad.any() for parameter in model.parameters())
     assert "slices of" in str(memfit.plan_of(model))
+
+
+def test_on_the_cpu_a_loose_budget_takes_slices_that_the_allocator_can_reuse(monkeypatch):
+    def peak_bytes():
+        plan = job(steps=1).run(2 * LOGITS_BYTES + meter.reset_peak()).plan
+        assert "slices of" in str(plan)
+        return plan.peak_bytes
+
+    large_bytes = peak_bytes()
+    monkeypatch.setattr(CpuKernels, "most_reused_bytes", LOGITS_BYTES // 8)
+    assert peak_bytes() <= large_bytes - LOGITS_BYTES // 10
 
 
 def test_a_sliced_loss_makes_its_logits_once():
