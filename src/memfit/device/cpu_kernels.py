@@ -32,7 +32,7 @@ class CpuKernels(KernelModel):
     prefers_foreach = False
     collectives_copy = True
     attention_tile_keys = 512
-    most_reused_bytes: int = 31 * 2**20  # glibc maps every block of 32 MiB or more anew.
+    most_reused_bytes: int = 2**25 - 4096  # glibc maps every block of 32 MiB or more anew.
 
     def rates(self, call: KernelCall | None) -> Rates:
         is_product = call is None or call.has(Trait.PRODUCT)

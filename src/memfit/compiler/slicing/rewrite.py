@@ -144,8 +144,10 @@ class Rewrite:
     def _sizes(self, section: Section) -> list[int]:
         """Smaller slices than were asked for may be faster, if the allocator can reuse them."""
         devices = (self._values[v].layout.device for op in section.forward for v in op.writes)
-        reused_bytes = backend_for(devices).kernels.most_reused_bytes or self._slice_bytes
-        return sorted({self._slice_bytes, min(self._slice_bytes, reused_bytes)})
+        reused_bytes = backend_for(devices).kernels.most_reused_bytes
+        if reused_bytes is None or self._slice_bytes <= reused_bytes:
+            return [self._slice_bytes]
+        return [reused_bytes * 15 // 16, self._slice_bytes]  # A slice is rounded up to whole rows.
 
     def _outline(self, section: Section, leaving: Collection[int]) -> object:
         """Returns a key that is equal for the sections of equal layers, which then share a seed.
