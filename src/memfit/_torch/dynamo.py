@@ -25,7 +25,7 @@ from torch.utils import _python_dispatch
 from memfit._torch import checkpoints, meter
 from memfit._torch.modes import tree_leaves
 from memfit._torch.patches import Patch, Shared
-from memfit._torch.wrapper import Hollow
+from memfit._torch.wrapper import StoragelessTensor
 from memfit.gc_utils import without_collector
 
 ENTRY = "memfit_step"
@@ -137,7 +137,7 @@ class Capturer:
         if is_unsteady or self._compiles[code] >= self._most_compiles:
             self._unsteady.add(code)
         variables = tree_leaves(list(frame.f_locals.values()))
-        if code in self._unsteady or any(isinstance(own, Hollow) for own in variables):
+        if code in self._unsteady or any(isinstance(own, StoragelessTensor) for own in variables):
             return ConvertFrameReturn(apply_to_code=False)
         if code in self._skipped:
             return self._skipped.pop(code)

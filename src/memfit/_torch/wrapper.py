@@ -11,13 +11,13 @@ as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 without_dispatch: Callable[[], contextlib.AbstractContextManager[Any]] = no_dispatch
 
 
-class Hollow(torch.Tensor):
+class StoragelessTensor(torch.Tensor):
     """Dynamo leaves a frame uncaptured if one of these is among its variables."""
 
     @classmethod
     def like(cls, meta: torch.Tensor, device: torch.device) -> Any:
         """Makes one with the shape, strides and offset of a tensor on the meta device."""
-        hollow = torch.Tensor._make_wrapper_subclass(
+        tensor = torch.Tensor._make_wrapper_subclass(
             cls,
             meta.shape,
             meta.stride(),
@@ -27,8 +27,8 @@ class Hollow(torch.Tensor):
             storage_size=meta.untyped_storage().nbytes(),
         )
         # A C++ extension that takes its address gets an error, and does not crash the process.
-        torch._C._set_throw_on_mutable_data_ptr(hollow)
-        return hollow
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+        return tensor
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:

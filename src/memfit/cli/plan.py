@@ -123,22 +123,22 @@ def plan(
 
             target_of(device or "cpu")
             recipe = Recipe(batch, seq, dtype, optimizer, lora, lora_targets, quantize, autocast)
-            job = build(model, recipe)
+            workload = build(model, recipe)
         # The fakes are on the CPU, whichever device they stand for.
         with torch.autocast("cpu", getattr(torch, autocast or "bfloat16"), enabled=bool(autocast)):
             forecast = memfit.plan(
-                job.model,
-                job.args,
-                job.kwargs,
-                optimizer=job.optimizers,
+                workload.model,
+                workload.args,
+                workload.kwargs,
+                optimizer=workload.optimizers,
                 budget=limit,
                 device=device,
                 shards=shards,
                 offload=offload.value,
                 host_budget=host_limit,
             )
-    step = job.description + f", {shards} shards" * (shards > 1)
+    step = workload.description + f", {shards} shards" * (shards > 1)
     summary = {"step": step, **forecast.summary()}
-    summary["notes"] += job.notes
+    summary["notes"] += workload.notes
     emit(summary, as_json, describe_forecast)
     raise typer.Exit(forecast.fits is False)

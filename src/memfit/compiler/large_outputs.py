@@ -31,7 +31,7 @@ class Tail(NamedTuple):
     inputs: tuple[fx.Node, ...]
     """What it reads of the graph."""
     graph: fx.GraphModule
-    """It takes a `Room` and those inputs."""
+    """It takes an `OwningStep` and those inputs."""
     has_gradient: bool
     row_bytes: int
     gradient_bytes: int
@@ -54,7 +54,7 @@ def tail_of(module: fx.GraphModule, width: int | None) -> Tail | None:
 
     members |= {given for own in members for given in own.all_input_nodes if _views_input(given)}
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    room, nodes = graph.placeholder("room"), sorted(members)
+    owner, nodes = graph.placeholder("owner"), sorted(members)
     inputs = tuple(
         dict.fromkeys(a for own in nodes for a in own.all_input_nodes if a not in members)
     )
@@ -64,7 +64,7 @@ def tail_of(module: fx.GraphModule, width: int | None) -> Tail | None:
         if _name(node) in _PRODUCTS:
             hidden, weight, *bias = fx.map_arg(node.args, copies.__getitem__)
             weight = weight if _name(node) == "linear" else graph.call_method("t", (weight,))
-            args = room, dynamo_example_of(node).dtype, hidden, weight, *bias
+            args = owner, dynamo_example_of(node).dtype, hidden, weight, *bias
             copies[node] = graph.call_function(product.linear, args)
             weights.append(dynamo_example_of(node.args[1]))  # type: ignore[arg-type]
         else:

@@ -65,7 +65,7 @@ def extended(
             return None
     kwargs.pop("memory_format", None)
     sizes = math.prod(shape), width, meta.dtype, node.device
-    return RowWise(node.room, *sizes, target, parts, kwargs), meta
+    return RowWise(node.owner, *sizes, target, parts, kwargs), meta
 
 
 def _picked(target: Any, args: Any, view_of: ViewOf) -> tuple[Node, torch.Tensor] | None:
@@ -83,4 +83,4 @@ def _picked(target: Any, args: Any, view_of: ViewOf) -> tuple[Node, torch.Tensor
         return None
     meta = torch.empty(*numbers.shape[:-1], view.width, dtype=tensor.dtype, device="meta")
     sizes = numbers.numel(), view.width, tensor.dtype, tensor.device
-    return Picked(view.node.room, *sizes, view, numbers.reshape(-1)), meta
+    return Picked(view.node.owner, *sizes, view, numbers.reshape(-1)), meta

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from memfit._torch import modes, wrapper
 from memfit._torch.tensors import base_of
 from memfit.deferred import slices, tensor
-from memfit.deferred.recipe import ByRow, Operand, Product, Room, View
+from memfit.deferred.recipe import ByRow, Operand, OwningStep, Product, View
 from memfit.gc_utils import WeakList
 
 _unkept = WeakList[Product]()
@@ -20,7 +20,11 @@ _hooks: list[RemovableHandle] = []
 
 
 def linear(
-    room: Room, dtype: torch.dtype, hidden: torch.Tensor, weight: torch.Tensor, bias: Any = None
+    owner: OwningStep,
+    dtype: torch.dtype,
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: Any = None,
 ) -> torch.Tensor:
     """Works like `F.linear` in this dtype, and computes nothing yet."""
     *shape, _ = hidden.shape
@@ -28,7 +32,7 @@ def linear(
         return torch.nn.functional.linear(hidden.to(dtype), weight.to(dtype))
     operands = ByRow(Operand(hidden), tuple(shape)), Operand(weight)
     sizes = math.prod(shape), len(weight), dtype, hidden.device
-    node = Product(room, *sizes, *operands, None if bias is None else Operand(bias))
+    node = Product(owner, *sizes, *operands, None if bias is None else Operand(bias))
     node.weight.watch()
     _unkept.append(node)
     if not _hooks:
@@ -42,8 +46,8 @@ def linear(
 def before_backward(wanted_nodes: Collection[Any]) -> None:
     tensor.wanted_nodes = wanted_nodes
     for node in _unkept:
-        node.room.spared(node.uncounted_bytes())
-        if node.room.starts_backward(base_of(node.weight.given)):
+        node.owner.note_avoided(node.uncounted_bytes())
+        if node.owner.starts_backward(base_of(node.weight.given)):
             _keep(node)
 
 
@@ -71,14 +75,14 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def _keep(node: Product) -> None:
     """Copies the weight, or computes the product if that is smaller."""
     _unkept.discard(node)
-    if node.nbytes < node.weight.value.nbytes and not node.room.is_waiting:
+    if node.nbytes < node.weight.value.nbytes and not node.owner.is_waiting:
         view = View(node, (node.rows,), (1,), 0, slice(0, node.width), False)
         node.result = Operand(slices.dense(view))
         return
-    node.room.rows_at_once(0, 0, node.weight.value.nbytes)
+    node.owner.rows_at_once(0, 0, node.weight.value.nbytes)
     for operand in filter(None, (node.weight, node.bias)):
         operand.keep()
-        node.room.holds(operand.value)
+        node.owner.holds(operand.value)
 
 
 class _Linear(torch.autograd.Function):

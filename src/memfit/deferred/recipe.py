@@ -22,7 +22,7 @@ _CHANGED = (
 )
 
 
-class Room(Protocol):
+class OwningStep(Protocol):
     """The step that a deferred tensor belongs to, which answers for the budget."""
 
     has_gone_backward: bool
@@ -43,7 +43,7 @@ class Room(Protocol):
     def run(self, work: Any, inputs: Sequence[torch.Tensor], peak_bytes: int) -> Any:
         """Calls `work`, which gives its results and what it keeps, as one operator of the step."""
 
-    def spared(self, nbytes: int) -> None:
+    def note_avoided(self, nbytes: int) -> None:
         """Notes memory that plain PyTorch would have taken."""
 
 
@@ -91,7 +91,7 @@ class Operand:
 class Node:
     """A matrix in row-major order. It is the storage that deferred tensors are views of."""
 
-    room: Room
+    owner: OwningStep
     rows: int
     width: int
     dtype: torch.dtype

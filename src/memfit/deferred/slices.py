@@ -17,8 +17,8 @@ from memfit.deferred.recipe import (
     Evaluation,
     Node,
     Operand,
+    OwningStep,
     Product,
-    Room,
     Rows,
     View,
     ingredients,
@@ -30,7 +30,7 @@ _OWN_COPIES = 2
 
 
 @dataclass(eq=False)
-class Job:
+class RowFunction:
     """A function that takes some rows of each part, and returns tensors with as many rows."""
 
     function: Callable[..., Sequence[torch.Tensor]]
@@ -48,7 +48,7 @@ class Job:
         self.operands = [own for own in ingredients(self.parts) if isinstance(own, Operand)]
         reached = ingredients(self.parts, needs_gradient=True) if torch.is_grad_enabled() else []
         self.differentiated = [own for own in reached if isinstance(own, Operand)]
-        self.room: Room = self.nodes[0].room
+        self.owner: OwningStep = self.nodes[0].owner
         kind = self.nodes[0].device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
@@ -65,7 +65,7 @@ class Job:
     def run(self, work: Callable[[], Any], result_bytes: int = 0) -> Any:
         """Chooses the size of the slices, and calls `work` as one operator of the step."""
         for operand in self.operands:
-            operand.check(self.room.has_gone_backward and modes.backward_pass_id() < 0)
+            operand.check(self.owner.has_gone_backward and modes.backward_pass_id() < 0)
         widest = max(node.width * wide(node.dtype).itemsize for node in self.nodes)
         row_bytes = sum(node.width * node.dtype.itemsize for node in self.nodes)
         row_bytes += _OWN_COPIES * widest * (2 if self.differentiated else 1)
@@ -73,11 +73,13 @@ class Job:
         casts = (node for node in products if node.weight.value.dtype is not node.dtype)
         fixed_bytes = result_bytes + sum(n.weight.value.numel() * n.dtype.itemsize for n in casts)
         fixed_bytes += sum(gradient_bytes(own.value, own, products) for own in self.differentiated)
-        self._at_once = self.room.rows_at_once(self.rows, row_bytes, fixed_bytes)
+        self._at_once = self.owner.rows_at_once(self.rows, row_bytes, fixed_bytes)
         gradients_bytes = _OWN_COPIES * widest * math.prod(self.shape) * bool(self.differentiated)
-        self.room.spared(gradients_bytes + sum(node.uncounted_bytes() for node in self.nodes))
+        self.owner.note_avoided(
+            gradients_bytes + sum(node.uncounted_bytes() for node in self.nodes)
+        )
         inputs = [operand.given for operand in self.operands]
-        return self.room.run(work, inputs, fixed_bytes + self._at_once * row_bytes)
+        return self.owner.run(work, inputs, fixed_bytes + self._at_once * row_bytes)
 
     def apply(self, arguments: Sequence[Any]) -> Sequence[torch.Tensor]:
         with torch.autocast(*self._autocast, cache_enabled=False):
@@ -142,48 +144,51 @@ def gradient_bytes(tensor: torch.Tensor, operand: Operand, products: Sequence[Pr
 def dense(view: View) -> torch.Tensor:
     """Computes all of a view, as a matrix."""
     with torch.no_grad():
-        job = Job(lambda rows: [rows], [view], view.shape)
-    nbytes = job.rows * view.width * view.node.dtype.itemsize
-    return job.run(lambda: (job.values(), ()), nbytes)[0]
+        by_rows = RowFunction(lambda rows: [rows], [view], view.shape)
+    nbytes = by_rows.rows * view.width * view.node.dtype.itemsize
+    return by_rows.run(lambda: (by_rows.values(), ()), nbytes)[0]
 
 
 def in_slices(
-    job: Job, given: Sequence[torch.Tensor], is_asked: Callable[[], bool], whole: Callable[..., Any]
+    by_rows: RowFunction,
+    given: Sequence[torch.Tensor],
+    is_asked: Callable[[], bool],
+    whole: Callable[..., Any],
 ) -> Sequence[torch.Tensor]:
-    """Runs a job under autograd.
+    """Runs a function of rows under autograd.
 
     Its gradients skip the deferred tensors, and go straight to the recipe's operands. But if the
     program `is_asked` for the gradient of one, they go to the tensors that the function was
     `given`, from a second run of it on `whole` tensors.
     """
-    if not job.differentiated:
-        return job.run(lambda: (job.values(), ()))
-    call = _Call(job, given, is_asked, whole)
-    sources = (operand.source for operand in job.differentiated)
-    return job.run(lambda: (_InSlices.apply(call, *given, *sources), call.early or ()))
+    if not by_rows.differentiated:
+        return by_rows.run(lambda: (by_rows.values(), ()))
+    call = _Call(by_rows, given, is_asked, whole)
+    sources = (operand.source for operand in by_rows.differentiated)
+    return by_rows.run(lambda: (_InSlices.apply(call, *given, *sources), call.early or ()))
 
 
 @dataclass(eq=False)
 class _Call:
-    job: Job
+    by_rows: RowFunction
     given: Sequence[torch.Tensor]
     is_asked: Callable[[], bool]
     whole: Callable[..., Any]
     early: list[Any] | None = None
 
     def gradients(self, tangents: Sequence[Any]) -> list[Any]:
-        job, (early, self.early) = self.job, (self.early, None)
+        by_rows, (early, self.early) = self.by_rows, (self.early, None)
         if self.is_asked() or torch.is_grad_enabled():
             del early
-            return [*self._through_given(tangents), *[None] * len(job.differentiated)]
+            return [*self._through_given(tangents), *[None] * len(by_rows.differentiated)]
         if early is None:
-            for operand in job.operands:
+            for operand in by_rows.operands:
                 operand.check(is_late=False)
-            sums = job.gradients(tangents)[1]
+            sums = by_rows.gradients(tangents)[1]
         else:
             sums = [own if own is None else own.mul_(tangents[0]) for own in early]
             del early
-        for at, operand in enumerate(job.differentiated):
+        for at, operand in enumerate(by_rows.differentiated):
             sums[at] = sums[at] if sums[at] is None else sums[at].to(operand.value.dtype)
         return [*[None] * len(self.given), *sums]
 
@@ -191,7 +196,7 @@ class _Call:
         is_twice = torch.is_grad_enabled()
         with torch.enable_grad():
             aliases = [own.view_as(own) for own in self.given]  # The hooks must fire only once.
-            results = self.job.apply(self.whole(aliases))
+            results = self.by_rows.apply(self.whole(aliases))
         pairs = [pair for pair in zip(results, tangents, strict=True) if pair[1] is not None]
         ends, seeds = zip(*pairs, strict=True)
         wanted = [own for own in aliases if own.requires_grad]
@@ -206,9 +211,9 @@ class _InSlices(Function):
     def forward(ctx: Any, call: _Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.call, ctx.count = call, len(inputs)
         ctx.set_materialize_grads(False)
-        if not call.job.is_early:
-            return tuple(call.job.values())
-        results, call.early = call.job.gradients(None)
+        if not call.by_rows.is_early:
+            return tuple(call.by_rows.values())
+        results, call.early = call.by_rows.gradients(None)
         return tuple(results)
 
     @staticmethod

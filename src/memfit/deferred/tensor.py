@@ -19,7 +19,7 @@ wanted_nodes: Collection[Any] = ()
 """The autograd nodes of the tensors whose gradients the latest backward pass names."""
 
 
-class Deferred(wrapper.Hollow):
+class Deferred(wrapper.StoragelessTensor):
     """A view of a `Node`. Autograd treats it as it does any tensor."""
 
     node: Node
@@ -176,9 +176,9 @@ def _by_rows(
             return None
         picked = None if mask is None else mask.reshape(-1).nonzero()[:, 0]
         is_every = picked is None or len(picked) == given[0].shape[:-1].numel()
-        job = slices.Job(function, parts, shape, divisor, None if is_every else picked)
+        by_rows = slices.RowFunction(function, parts, shape, divisor, None if is_every else picked)
         is_asked = functools.partial(_is_asked, deferred)
-        results = slices.in_slices(job, given, is_asked, _as_matrices)
+        results = slices.in_slices(by_rows, given, is_asked, _as_matrices)
     return [own if divisor is not None else own.view(shape + own.shape[1:]) for own in results]
 
 

@@ -179,7 +179,7 @@ class _NoRoom:
     def starts_backward(self, weight: torch.Tensor) -> bool:
         return False
 
-    def spared(self, nbytes: int) -> None:
+    def note_avoided(self, nbytes: int) -> None:
         """A dry run has no history."""
 
     def holds(self, tensor: torch.Tensor) -> None:

@@ -12,10 +12,10 @@ from torch import fx
 from memfit._torch import capture, checkpoints, equal_graphs, modes
 from memfit._torch.attention import with_eager_attention
 from memfit._torch.capture import NotCapturedError
-from memfit._torch.eager_strides import with_eager_strides
 from memfit._torch.symbolic import dynamo_example_of
 from memfit.compiler import purity
 from memfit.compiler.batch_norm import with_library_batch_norm
+from memfit.compiler.eager_strides import with_eager_strides
 from memfit.compiler.inductor.channels_last import with_channels_last
 from memfit.compiler.joint import Joint
 from memfit.compiler.large_outputs import Tail, tail_of
@@ -116,7 +116,7 @@ class DynamoGraph:
         at = self._positions
         inputs = [args[at[own]] if own in at else results.pop() for own in reversed(tail.inputs)]
         for position, own in zip(
-            tail.positions, tail.graph(active.room, *inputs[::-1]), strict=True
+            tail.positions, tail.graph(active.owner, *inputs[::-1]), strict=True
         ):
             results[position] = own
             active.deferred_sizes.append(own.nbytes)

@@ -10,7 +10,7 @@ from memfit._torch.layout import Layout
 from memfit._torch.tensors import alias_of, version_of
 from memfit.compiler import kernels
 from memfit.device.lookup import CPU, indexed
-from memfit.execution.eager_op import EagerOp, Operand
+from memfit.execution.eager_op import EagerOp, EagerOperand
 from memfit.execution.eager_replay import Cell, EagerSegment, LoggedOp, ReplayHandle, copied
 from memfit.execution.storages import StorageTracker
 from memfit.planner.graph import Rerun
@@ -26,22 +26,22 @@ class ReplayLog:
         self._values = itertools.count()
         self._has_blanks = False
 
-    def made(self, operand: Operand) -> bool:
+    def made(self, operand: EagerOperand) -> bool:
         cell = self._cell(operand)
         return cell is not None and not cell.is_checkpoint
 
     def forget_version(self, tensor: torch.Tensor) -> None:
-        if self.made(operand := Operand(tensor)):
+        if self.made(operand := EagerOperand(tensor)):
             self._cells[operand.key].version = None
 
     def handle(self, tensor: torch.Tensor, keeps: bool) -> ReplayHandle | None:
         """Returns None for a tensor that the log cannot make again."""
-        cell = self._cell(operand := Operand(tensor))
+        cell = self._cell(operand := EagerOperand(tensor))
         if cell is None or cell.is_checkpoint or cell.is_blank:
             return None
         return ReplayHandle(operand, self.segment, cell, keeps)
 
-    def before(self, call: EagerOp, exposed: Sequence[Operand] | None) -> LoggedOp | None:
+    def before(self, call: EagerOp, exposed: Sequence[EagerOperand] | None) -> LoggedOp | None:
         """Notes an operator before it runs. Returns None for one that must not run again.
 
         A replay will read copies of the inputs in `exposed`. None says that there can be no replay.
@@ -69,7 +69,9 @@ class ReplayLog:
             views.append(cell.view_for(operand))
         return LoggedOp(call.target, call.template, tuple(call.kwargs), device, reads, views, [])
 
-    def after(self, call: EagerOp, op: LoggedOp | None, made: Sequence[Operand | None]) -> None:
+    def after(
+        self, call: EagerOp, op: LoggedOp | None, made: Sequence[EagerOperand | None]
+    ) -> None:
         changed = call.changed
         if op is None or (changed and any(own.layout != Layout.of(own.tensor) for own in changed)):
             for operand in changed:
@@ -98,13 +100,13 @@ class ReplayLog:
             if cell and not cell.is_checkpoint and (is_unknown or is_filled_unseen):
                 del self._cells[operand.key]
 
-    def _change(self, operand: Operand) -> tuple[int, int]:
+    def _change(self, operand: EagerOperand) -> tuple[int, int]:
         cell = self._cells[operand.key]
         old, cell.value, cell.is_blank = cell.value, next(self._values), False
         cell.version = None if cell.version is None else operand.version + 1
         return old, cell.value
 
-    def _cell(self, operand: Operand) -> Cell | None:
+    def _cell(self, operand: EagerOperand) -> Cell | None:
         """Returns None unless the logged operators account for what the tensor holds."""
         cell = self._cells.get(operand.key)
         if cell is None or cell.storage() is None:
@@ -116,7 +118,7 @@ class ReplayLog:
         )
         return cell if is_as_noted else None
 
-    def _new_cell(self, operand: Operand, is_checkpoint: bool) -> Cell:
+    def _new_cell(self, operand: EagerOperand, is_checkpoint: bool) -> Cell:
         cell = self._cells[operand.key] = Cell(
             next(self._values),
             operand.layout,
@@ -128,7 +130,7 @@ class ReplayLog:
         )
         return cell
 
-    def _checkpoint(self, operand: Operand, is_copied: bool) -> Cell:
+    def _checkpoint(self, operand: EagerOperand, is_copied: bool) -> Cell:
         cell, kept = self._new_cell(operand, is_checkpoint=True), alias_of(operand.tensor)
         if is_copied:
             kept = copied(kept)

@@ -22,7 +22,7 @@ _TENSOR = object()
 """It stands for a tensor in a template."""
 
 
-class Facts(NamedTuple):
+class OperatorFacts(NamedTuple):
     """What holds for every call of an operator."""
 
     is_operator: bool
@@ -35,11 +35,11 @@ class Facts(NamedTuple):
 
 
 @functools.lru_cache(2**12)
-def facts_of(target: Any) -> Facts:
+def facts_of(target: Any) -> OperatorFacts:
     if not tensors.is_operator(target):
-        return Facts(is_operator=False)
+        return OperatorFacts(is_operator=False)
     is_random = torch.Tag.nondeterministic_seeded in target.tags
-    return Facts(
+    return OperatorFacts(
         is_operator=True,
         is_custom=kernels.is_custom_op(target),
         touches_no_data=tensors.touches_no_data(target),
@@ -49,7 +49,7 @@ def facts_of(target: Any) -> Facts:
     )
 
 
-class Operand:
+class EagerOperand:
     """A plain tensor, and how it stood when it was read."""
 
     __slots__ = ("key", "layout", "nbytes", "start_bytes", "storage", "tensor", "version")
@@ -83,16 +83,18 @@ class EagerOp:
         "template",
     )
 
-    def __init__(self, target: Any, facts: Facts, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, target: Any, facts: OperatorFacts, args: Any, kwargs: dict[str, Any]
+    ) -> None:
         self.target, self.facts, self.args, self.kwargs = target, facts, args, kwargs
-        self.inputs: list[Operand] = []
+        self.inputs: list[EagerOperand] = []
         self.others: list[torch.Tensor] = []
         """The tensors among its arguments and results that are not plain."""
         self.outline: list[object] = [target, *kwargs]
         """Calls with equal outlines take the same time and workspace."""
         self.template = self._read((*args, *kwargs.values()) if kwargs else args)
         """The arguments, with those given by name last, and without the tensors."""
-        self.changed: list[Operand] = []
+        self.changed: list[EagerOperand] = []
         """The inputs that it changes in place."""
         if facts.may_write:
             written = leaves(torch.Tensor, tensors.written_arguments(target, args, kwargs))
@@ -115,15 +117,15 @@ class EagerOp:
                 outline.append(type(branch))
         return template
 
-    def _operand(self, tensor: torch.Tensor) -> Operand | None:
+    def _operand(self, tensor: torch.Tensor) -> EagerOperand | None:
         if not tensors.is_plain(tensor):
             self.others.append(tensor)
             return None
-        operand = Operand(tensor)
+        operand = EagerOperand(tensor)
         self.outline += operand.layout, operand.nbytes
         return operand
 
-    def made(self, result: Any) -> list[Operand | None]:
+    def made(self, result: Any) -> list[EagerOperand | None]:
         """For each leaf of the result, its operand if it is a plain tensor on a new storage."""
         given, made = [own.key for own in self.inputs], []
         for leaf in flat_results(result):

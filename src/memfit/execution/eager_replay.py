@@ -20,7 +20,7 @@ from memfit._torch.tensors import storage_key, version_of
 from memfit.compiler.draws import Draw, RandomCall
 from memfit.compiler.execute import as_traced, resolve
 from memfit.compiler.ir import Ref, Value, flat_results
-from memfit.execution.eager_op import Operand, filled
+from memfit.execution.eager_op import EagerOperand, filled
 from memfit.execution.graph_call import changed_in_place
 from memfit.gc_utils import WeakList
 from memfit.scheduling.trace import SAVED
@@ -42,7 +42,7 @@ class Cell:
     is_blank: bool = False
     """Whether it has been allocated, as by `empty`, and not yet written by any operator."""
 
-    def view_for(self, operand: Operand) -> Ref | None:
+    def view_for(self, operand: EagerOperand) -> Ref | None:
         """Returns None if the operand is laid out as the value is."""
         if operand.start_bytes == self.start_bytes and operand.layout == self.layout:
             return None
@@ -125,7 +125,9 @@ class ReplayHandle(Handle):
         "view",
     )
 
-    def __init__(self, operand: Operand, segment: "EagerSegment", cell: Cell, keeps: bool) -> None:
+    def __init__(
+        self, operand: EagerOperand, segment: "EagerSegment", cell: Cell, keeps: bool
+    ) -> None:
         self._witness, self._version = operand.tensor.detach(), operand.version
         self._witness.data = segment.nothing_like(operand)  # It keeps the version, not the memory.
         self.tensor = operand.tensor.detach() if keeps else None
@@ -163,7 +165,7 @@ class EagerSegment:
         for handle in self.handles:
             handle.tensor = None
 
-    def nothing_like(self, operand: Operand) -> torch.Tensor:
+    def nothing_like(self, operand: EagerOperand) -> torch.Tensor:
         if (nothing := self._nothing.get(operand.layout.device)) is None:
             nothing = self._nothing[operand.layout.device] = operand.tensor.new_empty(0)
         return nothing

@@ -14,7 +14,7 @@ from memfit.compiler.draws import RandomCall
 from memfit.compiler.fake_memory import as_op
 from memfit.device.base import Usage
 from memfit.execution.eager_log import ReplayLog
-from memfit.execution.eager_op import EagerOp, Operand
+from memfit.execution.eager_op import EagerOp, EagerOperand
 from memfit.execution.eager_replay import Handle, fingerprint
 from memfit.execution.storages import StorageTracker, TrackedStorage
 from memfit.scheduling.trace import EagerCall, Flow
@@ -111,13 +111,13 @@ class SegmentRecorder:
     def add_opaque(
         self, inputs: Sequence[torch.Tensor], made: Sequence[torch.Tensor], kept: Sequence[Any]
     ) -> None:
-        self._note_inputs(list(map(Operand, inputs)), ())
+        self._note_inputs(list(map(EagerOperand, inputs)), ())
         self._operators += 1
         self._pinned.update(filter(None, map(self._storages.find, inputs)))
         self._pinned.update(map(self._storages.add, kept))
         self._born += map(self._storages.add_held, made)
 
-    def _exposed(self, call: EagerOp, outside: Sequence[Operand]) -> list[Operand]:
+    def _exposed(self, call: EagerOp, outside: Sequence[EagerOperand]) -> list[EagerOperand]:
         """Returns the large inputs that the program is free to change before the backward pass.
 
         `compiler.exposed_inputs` has the same rule for captured graphs. Autograd has already saved
@@ -132,7 +132,9 @@ class SegmentRecorder:
             return [own for own in large if not isinstance(base_of(own.tensor), torch.nn.Parameter)]
         return large
 
-    def _note_inputs(self, inputs: Sequence[Operand], changed: Sequence[Operand]) -> list[Operand]:
+    def _note_inputs(
+        self, inputs: Sequence[EagerOperand], changed: Sequence[EagerOperand]
+    ) -> list[EagerOperand]:
         """Returns those that come from outside the step."""
         outside = []
         for operand in inputs:

@@ -16,7 +16,7 @@ from memfit.compiler.joint import Joint
 from memfit.compiler.plain_memory import PlainGraph
 from memfit.compiler.template import SMALL_BYTES
 from memfit.deferred import tensor as deferred
-from memfit.deferred.recipe import Room
+from memfit.deferred.recipe import OwningStep
 from memfit.execution.eager_op import EagerOp, facts_of
 from memfit.execution.eager_replay import EagerSegment, Handle
 from memfit.execution.eager_segment import SegmentRecorder
@@ -98,7 +98,7 @@ class Interceptor:
         """For each call in a block whose weights may be streamed, that block's number."""
         self.widest: Callable[[], int | None] = lambda: None
         """Gives the width of the layer whose output may be deferred."""
-        self.room: Room
+        self.owner: OwningStep
         self.deferred_sizes: list[int] = []
         self._deferred_bytes = 0
         self._policy: ForwardSupervisor
@@ -107,11 +107,11 @@ class Interceptor:
 
     @contextlib.contextmanager
     def intercepting(
-        self, policy: ForwardSupervisor, supervisor: BackwardSupervisor | None, room: Room
+        self, policy: ForwardSupervisor, supervisor: BackwardSupervisor | None, owner: OwningStep
     ) -> Iterator[None]:
         self._hooks = self._pack, _unpack
         self._policy, self._watcher = policy, modes.Watcher(self._dispatch)
-        self._supervisor, self.room = supervisor, room
+        self._supervisor, self.owner = supervisor, owner
         _thread.interceptor, self.has_started = self, True
         try:
             listening = checkpoints.listening(self._checkpoint)
@@ -121,7 +121,7 @@ class Interceptor:
         finally:
             # From here on only autograd's graph may keep the step alive.
             _thread.interceptor = self._segment = None
-            del self._policy, self._supervisor, self._watcher, self._hooks, self.room
+            del self._policy, self._supervisor, self._watcher, self._hooks, self.owner
             self.widest = lambda: None
 
     def trace(self) -> Trace:

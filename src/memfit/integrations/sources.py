@@ -62,7 +62,7 @@ class Recipe:
 
 
 @dataclass
-class Job:
+class Workload:
     model: nn.Module
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -71,51 +71,54 @@ class Job:
     notes: list[str] = field(default_factory=list)
 
 
-def build(source: str, recipe: Recipe) -> Job:
+def build(source: str, recipe: Recipe) -> Workload:
     name = recipe.dtype or ("float32" if recipe.autocast else None)
     dtype = getattr(torch, name) if name else None
     if (named := _FUNCTION.fullmatch(source)) and not Path(source).exists():
-        job = _from_function(named[1], named[2], recipe)
-        job.model.to(dtype)
+        workload = _from_function(named[1], named[2], recipe)
+        workload.model.to(dtype)
     else:
         _require("transformers", "A Hugging Face model")
-        job = Job(configs.model_of(source, dtype))
-        job.notes += configs.notes_on(job.model, recipe.seq)
-    if not (job.args or job.kwargs):
-        job.kwargs = configs.batch_for(job.model, recipe.batch or 1, recipe.seq)
+        workload = Workload(configs.model_of(source, dtype))
+        workload.notes += configs.notes_on(workload.model, recipe.seq)
+    if not (workload.args or workload.kwargs):
+        workload.kwargs = configs.batch_for(workload.model, recipe.batch or 1, recipe.seq)
     if dtype:
-        job.args, job.kwargs = with_tensors(
-            lambda it: it.to(dtype) if it.is_floating_point() else it, (job.args, job.kwargs)
+        workload.args, workload.kwargs = with_tensors(
+            lambda it: it.to(dtype) if it.is_floating_point() else it,
+            (workload.args, workload.kwargs),
         )
-    facts = _facts(job)
+    facts = _facts(workload)
     facts += [f"autocast to {recipe.autocast}"] * bool(recipe.autocast)
     rank = recipe.lora or (_USUAL_RANK if recipe.lora_targets else None)
-    if bits := _quantise(job, recipe):
+    if bits := _quantise(workload, recipe):
         facts.append(f"{bits}-bit weights")
-        job.notes += [f"{bits}-bit weights cannot be trained, so LoRA is assumed"] * (not rank)
+        workload.notes += [f"{bits}-bit weights cannot be trained, so LoRA is assumed"] * (not rank)
         rank = rank or _USUAL_RANK
     if rank:
-        job.model = _with_lora(job.model, rank, recipe.lora_targets)
+        workload.model = _with_lora(workload.model, rank, recipe.lora_targets)
         facts.append(f"LoRA of rank {rank}")
-    if recipe.optimizer or rank or not job.optimizers:
-        job.optimizers = _optimizers(recipe.optimizer or "adamw", job.model.train())
-    facts += [recipe.optimizer or type(own).__name__ for own in job.optimizers]
-    job.description = ", ".join(facts)
-    return job
+    if recipe.optimizer or rank or not workload.optimizers:
+        workload.optimizers = _optimizers(recipe.optimizer or "adamw", workload.model.train())
+    facts += [recipe.optimizer or type(own).__name__ for own in workload.optimizers]
+    workload.description = ", ".join(facts)
+    return workload
 
 
-def _quantise(job: Job, recipe: Recipe) -> int | None:
+def _quantise(workload: Workload, recipe: Recipe) -> int | None:
     """Returns the bits of each weight, or None if it has left the model as it is."""
-    bits, settings, notes = quantising.quantisation_of(job.model, recipe.quantize)
-    if any(getattr(job.model, f"is_loaded_in_{own}bit", False) for own in (4, 8)):
+    bits, settings, notes = quantising.quantisation_of(workload.model, recipe.quantize)
+    if any(getattr(workload.model, f"is_loaded_in_{own}bit", False) for own in (4, 8)):
         return None
-    job.notes += notes
+    workload.notes += notes
     if bits == 4:
         _require("bitsandbytes", "A 4-bit model")
-        computed = getattr(torch, recipe.autocast or "", None) or next(job.model.parameters()).dtype
-        quantising.quantise_to_four_bits(job.model, settings, computed)
+        computed = (
+            getattr(torch, recipe.autocast or "", None) or next(workload.model.parameters()).dtype
+        )
+        quantising.quantise_to_four_bits(workload.model, settings, computed)
     elif bits == 8:
-        quantising.quantise_to_bytes(job.model)
+        quantising.quantise_to_bytes(workload.model)
     return bits
 
 
@@ -127,13 +130,17 @@ def _require(package: str, purpose: str) -> None:
         )
 
 
-def _facts(job: Job) -> list[str]:
-    parameters = list(job.model.parameters())
+def _facts(workload: Workload) -> list[str]:
+    parameters = list(workload.model.parameters())
     count = sum(parameter.numel() for parameter in parameters)
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
-    shapes = ["x".join(map(str, it.shape)) for it in tensors_in((job.args, job.kwargs)) if it.dim()]
+    shapes = [
+        "x".join(map(str, it.shape))
+        for it in tensors_in((workload.args, workload.kwargs))
+        if it.dim()
+    ]
     return [
-        f"{type(job.model).__name__} with {size} parameters",
+        f"{type(workload.model).__name__} with {size} parameters",
         *(str(it.dtype).removeprefix("torch.") for it in parameters[:1]),
         *(f"batch {shape}" for shape in shapes[:1]),
     ]
@@ -159,7 +166,7 @@ def _with_lora(model: Any, rank: int, targets: str | None) -> nn.Module:
         ) from error
 
 
-def _from_function(module: str, name: str, recipe: Recipe) -> Job:
+def _from_function(module: str, name: str, recipe: Recipe) -> Workload:
     function = _imported(module, name)
     takes = inspect.signature(function).parameters
     sizes = {"batch": recipe.batch, "seq": recipe.seq}
@@ -171,13 +178,13 @@ def _from_function(module: str, name: str, recipe: Recipe) -> Job:
             f"{name}() failed ({first_line(error)}). It is called with no arguments but `batch` "
             "and `seq`, where it has those and --batch or --seq is given."
         ) from error
-    job = _as_job(made, name)
-    if unused := [key for key in given if key not in takes and (job.args or job.kwargs)]:
+    workload = _as_workload(made, name)
+    if unused := [key for key in given if key not in takes and (workload.args or workload.kwargs)]:
         raise UsageError(
             f"{name}() makes its own batch, and has no parameter `{unused[0]}`. Add one, or leave "
             f"--{unused[0]} out."
         )
-    return job
+    return workload
 
 
 def _imported(module: str, name: str) -> Callable[..., Any]:
@@ -218,18 +225,18 @@ def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return None if is_there else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
-def _as_job(made: Any, name: str) -> Job:
+def _as_workload(made: Any, name: str) -> Workload:
     model, *rest = made if isinstance(made, tuple | list) and made else (made,)
     if not isinstance(model, nn.Module):
         raise UsageError(f"{name}() gave a {type(model).__name__} for the model. {_FORMS}")
-    job = Job(model)
+    workload = Workload(model)
     for part in rest:
         if isinstance(part, optim.Optimizer):
-            job.optimizers.append(part)
+            workload.optimizers.append(part)
         elif isinstance(part, Mapping):
-            job.kwargs |= part
+            workload.kwargs |= part
         else:
-            job.args += tuple(part) if isinstance(part, tuple | list) else (part,)
-    if not (job.args or job.kwargs or hasattr(model, "main_input_name")):
+            workload.args += tuple(part) if isinstance(part, tuple | list) else (part,)
+    if not (workload.args or workload.kwargs or hasattr(model, "main_input_name")):
         raise UsageError(f"{name}() gave no batch. {_FORMS}")
-    return job
+    return workload

@@ -19,11 +19,11 @@ _ROWS, _MOST_SLICES, _LEAST_SLICES = 256, 32, 4
 
 
 class DeferredPolicy:
-    """The `Room` of one step. A deferred tensor keeps it alive, and it does not keep the step."""
+    """A step as an `OwningStep`. A deferred tensor keeps this alive, but not the step."""
 
     def __init__(self, step: Step) -> None:
         self._step, self._history, self._storages = weakref.ref(step), step.history, step.storages
-        self._signature, self._spared_bytes = step.like.of_trace, 0
+        self._signature, self._avoided_bytes = step.like.of_trace, 0
         self.has_gone_backward = False
 
     @property
@@ -42,7 +42,7 @@ class DeferredPolicy:
         budget_bytes = self._history.budget.limit_bytes
         if needed_bytes > (free_bytes := self._history.free_bytes(budget_bytes)):
             if step:
-                step.give_way()
+                step.free_activations()
             if needed_bytes > (free_bytes := self._history.free_bytes(budget_bytes)):
                 self._warn(needed_bytes - free_bytes, fixed_bytes)
         # What a slice takes is measured, and later plans leave that free. So it takes only half.
@@ -52,10 +52,10 @@ class DeferredPolicy:
     def run(self, work: Callable[[], Any], inputs: Sequence[torch.Tensor], peak_bytes: int) -> Any:
         return interceptor.run_as_one(work, inputs, peak_bytes)
 
-    def spared(self, nbytes: int) -> None:
-        self._spared_bytes += nbytes
-        known = self._history.spared_bytes
-        known[self._signature] = max(known.get(self._signature, 0), self._spared_bytes)
+    def note_avoided(self, nbytes: int) -> None:
+        self._avoided_bytes += nbytes
+        known = self._history.avoided_bytes
+        known[self._signature] = max(known.get(self._signature, 0), self._avoided_bytes)
 
     def starts_backward(self, weight: torch.Tensor) -> bool:
         self.has_gone_backward = True

@@ -212,9 +212,9 @@ class Fitted:
         history, modules = waiting.history, self.modules(args, kwargs)
         signature = signature_of(history.device, ModuleTree.of(modules), arguments, True)
         own = interceptor.Interceptor(StorageTracker(history.device), history.scheduler)
-        own.widest, room = self._widest(waiting, modules), DeferredPolicy(waiting)
-        room.spared(nbytes)
-        with own.intercepting(inference_policy.InferencePolicy(waiting), None, room):
+        own.widest, owner = self._widest(waiting, modules), DeferredPolicy(waiting)
+        owner.note_avoided(nbytes)
+        with own.intercepting(inference_policy.InferencePolicy(waiting), None, owner):
             return self._captured(waiting.stacks, args, kwargs, (signature, "without gradients"))
 
     def _captured(self, stacks: list[Stack], args: Any, kwargs: Any, signature: object) -> Any:
@@ -279,7 +279,7 @@ class Fitted:
             return plain_policy.run_plain(step, plain, plain_call)
         # A first step can be taken back, and tried with more on the host, or else captured whole.
         may_retry = step.undo_log or not (ran_out or step.interceptor.calls)
-        may_offload = may_retry and not waiting and self._offloading.can_give_way
+        may_offload = may_retry and not waiting and self._offloading.can_offload_more
         if may_offload or (may_retry and step.stacks and not step.history.streams_weights):
             if step.undo_log:
                 step.refuse()
@@ -287,7 +287,7 @@ class Fitted:
             baseline = step.baseline
             gc.collect()
             if may_offload:
-                self._offloading.give_way()
+                self._offloading.offload_more()
                 baseline = step.history.measure_baseline(baseline.sharding, 0)
             else:
                 step.history.capture_whole()

@@ -85,7 +85,7 @@ class StepHistory:
         """What steps took above their baseline when they ran as plain PyTorch."""
         self.plain_held = LRUCache[Signature, int](_SIGNATURES_REMEMBERED)
         """What such steps held for their backward pass, where the device's count cannot see it."""
-        self.spared_bytes = LRUCache[Signature, int](_SIGNATURES_REMEMBERED)
+        self.avoided_bytes = LRUCache[Signature, int](_SIGNATURES_REMEMBERED)
         """What plain PyTorch would have added to a step, for the outputs that were deferred."""
         self.company = LRUCache[Signature, list[tuple[StepHistory, Signature]]](
             _SIGNATURES_REMEMBERED
@@ -227,7 +227,7 @@ class StepHistory:
             own_bytes = plain_peak_bytes(trace, outcome.behaviour, self.scheduler.costs)
             if own_bytes is not None:
                 like = self.last_signature and self.covering(self.last_signature).of_trace
-                own_bytes += self.spared_bytes.get(like, 0) if like else 0
+                own_bytes += self.avoided_bytes.get(like, 0) if like else 0
                 own_bytes += outcome.baseline.base_bytes + outcome.baseline.streaming.away_bytes
                 return dataclasses.replace(plan, unfitted_bytes=own_bytes)
         return plan

@@ -28,7 +28,7 @@ def plain_bytes(waiting: Step, arguments: Sequence[object]) -> int:
 
 
 class InferencePolicy:
-    """Gives each graph the largest slices that fit. If none do, the waiting step gives way."""
+    """Gives each graph the largest slices that fit. If none do, the waiting step is evicted."""
 
     is_first = False
 
@@ -38,7 +38,7 @@ class InferencePolicy:
     def plan_graph(self, index: int, call: GraphCall, whole: Trace | None) -> CallPlan:
         plans, room_bytes = self._waiting.history.scheduler.minimal_plans, self._waiting.free_bytes
         if plans.within(call.joint, room_bytes, room_bytes).forward_bytes > room_bytes:
-            self._waiting.give_way()
+            self._waiting.free_activations()
             room_bytes = self._waiting.free_bytes
         # What it takes is measured, and later plans leave that free. So it aims at half.
         return plans.within(call.joint, room_bytes // 2, room_bytes)

@@ -81,7 +81,7 @@ class OffloadPolicy:
         if known is None or not known.has_completed:
             ratio = history.budget.ratio
             is_tight = step.headroom_bytes <= 0 if ratio is None else ratio < 1
-            return is_tight and self.can_give_way and self.give_way()
+            return is_tight and self.can_offload_more and self.offload_more()
         if any(_covers(other, step.like) for other in self._decided):
             return False
         trace = known.outcome.trace
@@ -90,11 +90,11 @@ class OffloadPolicy:
         return self._decide(step.like, problem, step.baseline, budget_bytes, history.batches)
 
     @property
-    def can_give_way(self) -> bool:
+    def can_offload_more(self) -> bool:
         own = None if self._is_borrowed or self._has_given_way else self.offloader
         return own is not None and own.moves_all and own.residency != own.choices().all
 
-    def give_way(self) -> bool:
+    def offload_more(self) -> bool:
         """Has everything leave, and says whether anything has."""
         assert self.offloader is not None
         self._has_given_way = True

@@ -132,10 +132,10 @@ def _peak_bytes(
     if history.optimizers is not baseline.optimizers:
         baseline = dataclasses.replace(known.outcome.baseline, stale_bytes=0)
     behaviour = history.behaviours(trace, baseline)[0]
-    spared_bytes = history.spared_bytes.get(signature.of_trace, 0)
+    avoided_bytes = history.avoided_bytes.get(signature.of_trace, 0)
     if room_bytes is None:
-        return int((plain_bound_bytes(trace, behaviour) + spared_bytes) * growth)
+        return int((plain_bound_bytes(trace, behaviour) + avoided_bytes) * growth)
     if trace.activation_bytes > 1.1 * room_bytes:
         return None
     peak_bytes = plain_peak_bytes(trace, behaviour, history.scheduler.costs)
-    return None if peak_bytes is None else int((peak_bytes + spared_bytes) * growth)
+    return None if peak_bytes is None else int((peak_bytes + avoided_bytes) * growth)

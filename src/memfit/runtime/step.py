@@ -273,14 +273,14 @@ class Step:
             self.interceptor.transfers.settle()
             self.history.offloader.rest()
 
-    def give_way(self) -> None:
+    def free_activations(self) -> None:
         """Frees all that can be recomputed, for what the program does with an output."""
         if self.is_in_forward:
             self.turn_minimal()
         else:
             self.drop_plan()
             self.evict()
-            self.watched.turn("giving way", self.history.device_backend.allocated_bytes())
+            self.watched.turn("activations freed", self.history.device_backend.allocated_bytes())
         self.make_room()
 
     def drop_guesses(self) -> bool:

@@ -14,6 +14,7 @@ from memfit.compiler import kernels
 from memfit.compiler.execute import OpRun
 from memfit.compiler.ir import Op, Ref, Value
 from memfit.compiler.slicing.rules import MEAN
+from memfit.device.lookup import is_host
 
 aten = torch.ops.aten
 _LEAST_CLASSES = 1024
@@ -62,7 +63,7 @@ def over_its_logits(run: OpRun, values: Sequence[Value], shared: Collection[int]
         and logits.value not in shared
         and values[logits.value].nbytes == logits.layout.dense_bytes
     )
-    if is_spare and _is_wide_matrix(logits, dim) and logits.layout.device.type == "cpu":
+    if is_spare and _is_wide_matrix(logits, dim) and is_host(logits.layout.device):
         return dataclasses.replace(run, call=_log_softmax_in_place)
     return run
 

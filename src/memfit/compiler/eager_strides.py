@@ -14,6 +14,7 @@ from memfit._torch.capture import copy_of
 from memfit._torch.layout import Layout
 from memfit._torch.symbolic import dynamo_example_of, hint_of
 from memfit._torch.tensors import batch_norm_library
+from memfit.device.lookup import is_host
 
 _BATCH_NORM = ("input", "running_mean", "running_var", "weight", "bias", "training")
 
@@ -40,7 +41,7 @@ def _packs_input(node: fx.Node) -> bool:
     layout = _layout(given["input"])
     if layout is None or layout.densified().is_contiguous:
         return False
-    is_on_cpu = layout.device.type == "cpu"
+    is_on_cpu = is_host(layout.device)
     if node.target is functional.logsigmoid:
         return is_on_cpu
     if len(layout.shape) > 3 and layout.densified().same_strides(layout.channels_last().stride):
