@@ -40,6 +40,7 @@ LANDMARKS = [
     (f"{_TORCH}/autograd/graph.py", "_engine_run_backward", _Role.ENGINE),
     (f"{_TORCH}/utils/checkpoint.py", "recompute_fn", _Role.CHECKPOINT),
     (f"{_TORCH}/utils/checkpoint.py", "backward", _Role.CHECKPOINT),
+    (f"{_MEMFIT}/execution/eager_replay.py", "replay", _Role.CHECKPOINT),
     (f"{_MEMFIT}/compiler/execute.py", "__call__", _Role.PLANNED_OPERATOR),
     (f"{_MEMFIT}/compiler/program.py:generated", "run", _Role.PLANNED_OPERATOR),
     (f"{_MEMFIT}/compiler/inductor/pieces.py", "__call__", _Role.PIECE),
