@@ -78,7 +78,8 @@ def _cross_entropy_in_place(
     _: Layout,
 ) -> torch.Tensor:
     factors = row_factors(gradient, labels, divisor, ignored)
-    columns = labels.long().masked_fill(labels == ignored, 0)[:, None]
+    # An ignored row has the factor 0, so any column will do for it.
+    columns = labels.long().clamp(0, log_probs.shape[1] - 1)[:, None]
     result = log_probs.exp_().mul_(factors)
     return result.scatter_(1, columns, result.gather(1, columns).sub_(factors))
 
