@@ -20,7 +20,7 @@ _FORWARD = (
     "_native_batch_norm_legit_functional",
     "_native_batch_norm_legit_no_training",
 )
-_TENSORS = ("input", "weight", "bias", "running_mean", "running_var")
+BATCH_NORM_TENSORS = ("input", "weight", "bias", "running_mean", "running_var")
 
 
 def with_library_batch_norm(joint: Joint) -> Joint:
@@ -33,7 +33,10 @@ def with_library_batch_norm(joint: Joint) -> Joint:
         if name_of(op.target) not in _FORWARD:
             return op
         given = _arguments(op)
-        tensors, is_training = [given.get(name) for name in _TENSORS], given.get("training", False)
+        tensors, is_training = (
+            [given.get(name) for name in BATCH_NORM_TENSORS],
+            given.get("training", False),
+        )
         layouts = mapped(Ref, lambda ref: ref.layout, tensors)
         library = batch_norm_library(layouts, is_training, given["eps"])
         if not library or op.outputs[1] is None:

@@ -14,6 +14,7 @@ from memfit._torch.capture import copy_of
 from memfit._torch.layout import Layout
 from memfit._torch.symbolic import dynamo_example_of, hint_of
 from memfit._torch.tensors import batch_norm_library
+from memfit.compiler.batch_norm import BATCH_NORM_TENSORS
 from memfit.device.lookup import is_host
 
 _BATCH_NORM = ("input", "running_mean", "running_var", "weight", "bias", "training")
@@ -46,8 +47,7 @@ def _packs_input(node: fx.Node) -> bool:
         return is_on_cpu
     if len(layout.shape) > 3 and layout.densified().same_strides(layout.channels_last().stride):
         return False
-    names = ("input", "weight", "bias", "running_mean", "running_var")
-    tensors = [_layout(given.get(name)) for name in names]
+    tensors = [_layout(given.get(name)) for name in BATCH_NORM_TENSORS]
     return is_on_cpu or bool(batch_norm_library(tensors, bool(given.get("training")), 1e-5))
 
 

@@ -39,19 +39,19 @@ class Backend(DeviceBackend):
         self._read_allocator_settings()
 
     def allocated_bytes(self) -> int:
-        return self._current("allocated_bytes")
+        return self._counter("allocated_bytes")
 
-    def _current(self, counter: str) -> int:
+    def _counter(self, name: str, which: str = "current") -> int:
         """`torch.cuda.memory_allocated` and its like first flatten and sort all the counters."""
         counters = torch.cuda.memory_stats_as_nested_dict(self.device)
-        return counters[counter]["all"]["current"] if counters else 0
+        return counters[name]["all"][which] if counters else 0
 
     def free_bytes(self, allocated_bytes: int) -> int:
         return self._capacity_bytes() - allocated_bytes
 
     def safe_peak_bytes(self, allocated_bytes: int) -> int:
         """The gaps between live blocks do not count, since they may be too small for anything."""
-        gap_bytes = self._current("inactive_split_bytes")
+        gap_bytes = self._counter("inactive_split_bytes")
         free_bytes = self._usable_capacity_bytes() - allocated_bytes - gap_bytes
         lost = _LOST_IN_PAGES if self._rounding.expandable_segments else _LOST_IN_SEGMENTS
         return allocated_bytes + int(free_bytes * (1 - lost))
@@ -103,8 +103,7 @@ class Backend(DeviceBackend):
         return event.cuda_memory_usage()
 
     def highest_bytes(self) -> int:
-        counters = torch.cuda.memory_stats_as_nested_dict(self.device)
-        return counters["allocated_bytes"]["all"]["peak"] if counters else 0
+        return self._counter("allocated_bytes", "peak")
 
     def cache_key(self) -> list[object]:
         cudnn = torch.backends.cudnn
@@ -155,7 +154,7 @@ class Backend(DeviceBackend):
         """The most that the caching allocator could reserve now."""
         free, total = torch.cuda.mem_get_info(self.device)
         allowed = total * torch.cuda.get_per_process_memory_fraction(self.device)
-        return min(free + self._current("reserved_bytes"), int(allowed))
+        return min(free + self._counter("reserved_bytes"), int(allowed))
 
     def _usable_capacity_bytes(self) -> int:
         return int(self._capacity_bytes() * (1 - KEPT_FROM_PYTORCH))
